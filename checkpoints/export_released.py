@@ -19,6 +19,8 @@ def export_released(
     out: str, spec: ModelSpec, tensors: Mapping[str, Tensor], precision: Precision, step: int | None
 ) -> str:
     """Writes the weights, their statistics and the settings that `wam import` needs. Returns how to run them."""
+    if (future := spec.architecture.future) != "noise":
+        raise UserError(f"neither Fast-WAM nor Simple-WAM has model.future={future}; export a model folder instead")
     if [name for name in storage.list_names(out) if not name.endswith(".partial")]:
         raise UserError(f"{out} is not empty; give a new or empty folder")
     advice = how_to_run(spec, storage.absolute(out))  # It is run from another folder.

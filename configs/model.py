@@ -25,6 +25,8 @@ class Architecture(Frozen):
     p: Share | None = None
     video_weight: NonNegativeFloat | None = None
     video_steps: PositiveInt | None = None
+    # What the actions read in the future slots. The last two are the paper's ablations.
+    future: Literal["noise", "zeros", "queries"] = "noise"
 
     action_steps: PositiveInt = 10
     video_shift: PositiveFloat = 5.0
@@ -46,6 +48,8 @@ class Architecture(Frozen):
             "explicit": Paradigm(sees_future=True, p=0.0, video_weight=1.0, video_steps=self.action_steps),
             "latent": Paradigm(sees_future=False, p=0.0, video_weight=1.0, video_steps=1),
         }[self.paradigm]
+        if self.future != "noise":
+            row = row._replace(p=0.0)  # Mixing is for actions that read a noised future, and these never do.
         return row._replace(**self.model_dump(include=set(Paradigm._fields), exclude_none=True))
 
     @model_validator(mode="after")
@@ -54,6 +58,8 @@ class Architecture(Frozen):
             raise ValueError(f"model.video_steps={self.video_steps} exceeds model.action_steps={self.action_steps}")
         if self.row.video_steps > 1 and not self.row.sees_future:
             raise ValueError("a latent model never sees the future, so model.video_steps must be 1")
+        if self.future != "noise" and (self.row.video_steps > 1 or not self.row.sees_future):
+            raise ValueError(f"model.future={self.future} needs one video pass that actions read; use paradigm=simple")
         if self.head_dim % 2 or self.head_dim // 3 % 2:
             raise ValueError(f"model.head_dim={self.head_dim} does not cut into three even parts; use 32, 48 or 128")
         if self.freq_dim % 2:

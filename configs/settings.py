@@ -25,6 +25,8 @@ class TrainSettings(Frozen):
     # Left unset, it is the largest that divides a rank's share of the batch, up to `max_micro_batch`.
     micro_batch: PositiveInt | None = None
     max_micro_batch: PositiveInt = 16
+    # Action noises for each sample, which share its video pass.
+    action_draws: Annotated[int, Field(ge=1, le=64)] = 1
     precision: Literal["fp32", "bf16", "fp8"] = "bf16"
     lr: PositiveFloat = 1e-4
     beta1: Beta = 0.9

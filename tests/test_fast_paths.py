@@ -41,7 +41,7 @@ def train_and_act(model, batch, noise):
     losses = FlowLoss(SPEC.architecture)(model, batch, noise)
     losses.total.mean().backward()
     gradients = torch.cat([parameter.grad.flatten().float() for parameter in model.parameters()])
-    actions = sample(model, batch.latents[:, :, :1], batch.conditions, noise.video, noise.action).actions
+    actions = sample(model, batch.latents[:, :, :1], batch.conditions, noise.video, noise.action[:, 0]).actions
     return {"gradients": gradients, "actions": actions}
 
 
@@ -72,7 +72,9 @@ def test_nothing_reads_a_tensors_value_on_the_host():
     with FakeTensorMode(allow_non_fake_inputs=True):
         batch, noise = inputs
         assert loss(model, batch, noise).total.shape == (4,)
-        assert sample(model, batch.latents[:, :, :1], batch.conditions, *noise[:2]).actions.shape == (4, 32, 7)
+        assert sample(
+            model, batch.latents[:, :, :1], batch.conditions, noise.video, noise.action[:, 0]
+        ).actions.shape == (4, 32, 7)
 
 
 def test_attention_is_never_given_a_mask_and_the_video_expert_runs_once(monkeypatch):
@@ -80,7 +82,7 @@ def test_attention_is_never_given_a_mask_and_the_video_expert_runs_once(monkeypa
     monkeypatch.setattr(attention.F, "scaled_dot_product_attention", lambda q, k, v: calls.append(1) or real(q, k, v))
     model, (batch, noise), passes = model_on(CPU), inputs_on(CPU), []
     model.video.register_forward_hook(lambda *_: passes.append(1))
-    sample(model, batch.latents[:, :, :1], batch.conditions, *noise[:2])
+    sample(model, batch.latents[:, :, :1], batch.conditions, noise.video, noise.action[:, 0])
     # The last video layer gives only keys and values.
     assert (len(passes), len(calls)) == (1, 2 * 3 + SPEC.architecture.action_steps * 3 * 2)
 

@@ -37,7 +37,9 @@ SAMPLING = {
 def oracle_model(dtype=torch.float32, **settings):
     architecture = Architecture(**{k: v for k, v in SHAPE.items() if k in Architecture.model_fields}, **settings)
     with torch.device("meta"):
-        model = WorldActionModel(architecture, SHAPE["text_dim"], SHAPE["action_dim"], SHAPE["state_dim"])
+        model = WorldActionModel(
+            architecture, SHAPE["text_dim"], SHAPE["action_dim"], SHAPE["state_dim"], SHAPE["latent"][1:]
+        )
     return load_weights(model, read_released(FOLDER / "checkpoint.pt"), torch.device("cpu"), dtype, "the oracle")
 
 
@@ -50,7 +52,8 @@ def oracle_batch():
         conditions=Conditions(*text, GIVEN["state"], torch.ones(size, dtype=torch.bool)),
         **{name: GIVEN[name] for name in ("latents", "frame_is_pad", "actions", "action_is_pad", "has_actions")},
     )
-    return batch, Noise(GIVEN["video_noise"][:, :, 1:], GIVEN["action_noise"], GIVEN["tau_video"], GIVEN["tau_action"])
+    action_noise, tau_action = GIVEN["action_noise"][:, None], GIVEN["tau_action"][:, None]
+    return batch, Noise(GIVEN["video_noise"][:, :, 1:], action_noise, GIVEN["tau_video"], tau_action)
 
 
 def assert_near(got, want, name, tolerance=2e-5):
@@ -76,7 +79,7 @@ def test_no_entry_is_left_out():
 def test_velocities_losses_and_gradients(paradigm):
     model = oracle_model(paradigm=paradigm)
     got = {}
-    model.register_forward_hook(lambda _, __, out: got.update(video_velocity=out[0], action_velocity=out[1]))
+    model.register_forward_hook(lambda _, __, out: got.update(video_velocity=out[0], action_velocity=out[1][:, 0]))
     losses = FlowLoss(model.architecture)(model, *oracle_batch())
     got |= {"loss": losses.total.mean(), "loss_video": losses.video.mean(), "loss_action": losses.action.mean()}
     assert_all_near(got, f"train.{paradigm}.")
@@ -96,7 +99,7 @@ def test_velocities_losses_and_gradients(paradigm):
 def test_sampling(case):
     model = oracle_model(**SAMPLING[case])
     batch, noise = oracle_batch()
-    inputs = (model, batch.latents[:, :, :1], batch.conditions, noise.video, noise.action)
+    inputs = (model, batch.latents[:, :, :1], batch.conditions, noise.video, noise.action[:, 0])
     imagined = sample(*inputs, imagine=True)
     got = {"actions": sample(*inputs).actions} | ({"latents": imagined.latents} if case == "explicit" else {})
     assert_all_near(got, f"sample.{case}.")

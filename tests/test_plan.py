@@ -52,7 +52,7 @@ def test_planned_activations_are_those_that_uncompiled_blocks_keep():
         inputs, loss, storages = synthetic_batch(spec, 16), FlowLoss(spec.architecture), {}
         with FakeTensorMode(allow_non_fake_inputs=True):
             with torch.device("cpu"):
-                model = WorldActionModel(spec.architecture, 4096, 7, 8)
+                model = WorldActionModel(spec.architecture, 4096, 7, 8, (14, 28))
             for module in model.modules():
                 module._parameters = {n: torch.nn.Parameter(p.bfloat16()) for n, p in module._parameters.items()}
 

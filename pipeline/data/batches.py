@@ -17,11 +17,23 @@ VALIDATION_SEED = 2**63  # above every `run.seed`
 
 
 def training_batches(
-    dataset: Dataset, scaling: Scaling, architecture: Architecture, seed: int, numbers: Sequence[range], pin: bool
+    dataset: Dataset,
+    scaling: Scaling,
+    architecture: Architecture,
+    seed: int,
+    numbers: Sequence[range],
+    pin: bool,
+    action_draws: int = 1,
 ) -> Batches:
     """One batch for each range of sample numbers. With workers they are prefetched and, if asked, pinned."""
     recipe = Recipe(
-        dataset.url, dataset.version, dataset.settings, Order(dataset.training, seed), scaling, architecture
+        dataset.url,
+        dataset.version,
+        dataset.settings,
+        Order(dataset.training, seed),
+        scaling,
+        architecture,
+        action_draws,
     )
     return _from_workers(recipe, numbers, pin) if dataset.settings.workers else _in_process(recipe, numbers)
 

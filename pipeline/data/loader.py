@@ -28,6 +28,7 @@ class Recipe(NamedTuple):
     order: Order
     scaling: Scaling
     architecture: Architecture
+    action_draws: int = 1
 
 
 class Embedding:
@@ -103,7 +104,8 @@ class Loader:
             has_actions=has_actions,
             conditions=Conditions(text, text_index, state.masked_fill(~has_state[:, None], 0), has_state),
         )
-        return batch, draw_noise(self.recipe.architecture, batch, self.recipe.order.seed, pending.numbers)
+        recipe = self.recipe
+        return batch, draw_noise(recipe.architecture, batch, recipe.order.seed, pending.numbers, recipe.action_draws)
 
     def close(self) -> None:
         self.shards.fetcher.close()

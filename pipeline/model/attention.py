@@ -20,8 +20,13 @@ class KeysValues(NamedTuple):
     def first(self, count: int) -> "KeysValues":
         return KeysValues(self.keys[:, :count], self.values[:, :count])
 
-    def then(self, other: "KeysValues") -> "KeysValues":
-        return KeysValues(torch.cat([self.keys, other.keys], 1), torch.cat([self.values, other.values], 1))
+    def before_each(self, own: "KeysValues", groups: int) -> "KeysValues":
+        """[B·G, N + n, h, d]: these, followed by one of the G groups of n in `own`."""
+        pairs = (
+            (shared[:, None].expand(-1, groups, -1, -1, -1), mine.unflatten(1, (groups, -1)))
+            for shared, mine in zip(self, own, strict=True)
+        )
+        return KeysValues(*(torch.cat(pair, 2).flatten(0, 1) for pair in pairs))
 
 
 def attend(queries: Tensor, memory: KeysValues) -> Tensor:

@@ -2,8 +2,9 @@
 
 Shape letters, here and in the rest of the model:
 B samples; C latent channels; T, H, W latent frames, rows and columns; F video frames of a window;
-K actions of a chunk; A action values; S state values; L text positions; R distinct text rows; E text width;
-G groups of tokens that share a time; N tokens; D an expert's width; h heads; d head size.
+M draws of action noise; K actions of a chunk; A action values; S state values;
+L text positions; R distinct text rows; E text width; G groups of tokens that share a time; N tokens;
+D an expert's width; h heads; d head size.
 """
 
 from collections.abc import Sequence
@@ -34,9 +35,9 @@ class Batch(NamedTuple):
 
 class Noise(NamedTuple):
     video: Tensor  # [B, C, T - 1, H, W]
-    action: Tensor  # [B, K, A]
+    action: Tensor  # [B, M, K, A]
     tau_video: Tensor  # [B]; exactly 1 where τ-mixing put it there
-    tau_action: Tensor  # [B]
+    tau_action: Tensor  # [B, M]
 
 
 Tensors = TypeVar("Tensors", Conditions, Batch, Noise)

@@ -101,9 +101,9 @@ class Block(nn.Module):
     ) -> tuple[Tensor, KeysValues]:
         """Returns the tokens, and their keys and values.
 
-        `x` is [B, G, N, D] and `time` [B, G, 6, D]: a group is a latent frame, or the action chunk. The first group
-        reads `video` and itself; later groups read all groups. The first `skip` groups give only keys and values,
-        and are left out of the returned tokens.
+        `x` is [B, G, N, D] and `time` [B, G, 6, D]: a group is a latent frame, or an action chunk. A chunk reads
+        `video` and itself. The first frame reads itself, and later frames read all frames. The first `skip` groups
+        give only keys and values, and are left out of the returned tokens.
         """
         _, groups, size, _ = x.shape
         vectors = (time + self.modulation)[:, :, :, None]
@@ -113,8 +113,10 @@ class Block(nn.Module):
         if skip == groups:
             return x, own
 
-        if groups == 1:
-            read = attend(q, own if video is None else video.then(own))
+        if video is not None:
+            read = attend(q.reshape(-1, size, *q.shape[2:]), video.before_each(own, groups))
+        elif groups == 1:
+            read = attend(q, own)
         else:
             current, future = q.split([size, (groups - 1) * size], 1)
             read = attend(future, own)

@@ -39,17 +39,20 @@ class LossWeight:
         return math.exp(-0.5) * torch.expm1(2 * tau * (1 - tau))
 
 
-def draw_noise(architecture: Architecture, batch: Batch, seed: int, numbers: Sequence[int]) -> Noise:
+def draw_noise(architecture: Architecture, batch: Batch, seed: int, numbers: Sequence[int], draws: int = 1) -> Noise:
     """The noise and τ of samples `numbers` of a run. Each depends on the seed and its number alone."""
     video = np.empty(batch.latents[:, :, 1:].shape, np.float32)
-    action = np.empty(batch.actions.shape, np.float32)
-    uniform = np.empty((len(numbers), 3))
+    action = np.empty((len(numbers), draws, *batch.actions.shape[1:]), np.float32)
+    u_video, u_action, u_mix = np.empty(len(numbers)), np.empty((len(numbers), draws)), np.empty(len(numbers))
     for row, number in enumerate(numbers):
         generator = np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=(number,))))
-        generator.random(out=uniform[row])
-        generator.standard_normal(dtype=np.float32, out=action[row])
+        u_video[row], u_action[row, 0], u_mix[row] = generator.random(3)
+        generator.standard_normal(dtype=np.float32, out=action[row, 0])
         generator.standard_normal(dtype=np.float32, out=video[row])
-    u_video, u_action, u_mix = torch.from_numpy(uniform).T
-    tau_video = torch.where(u_mix < architecture.row.p, 1.0, shifted(u_video, architecture.video_shift))
-    tau_action = shifted(u_action, architecture.action_shift)
+        # Further draws come last, so that their count changes nothing else.
+        generator.random(out=u_action[row, 1:])
+        generator.standard_normal(dtype=np.float32, out=action[row, 1:])
+    tau_video = shifted(torch.from_numpy(u_video), architecture.video_shift)
+    tau_video[u_mix < architecture.row.p] = 1
+    tau_action = shifted(torch.from_numpy(u_action), architecture.action_shift)
     return Noise(torch.from_numpy(video), torch.from_numpy(action), tau_video.float(), tau_action.float())

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from wamkit.checkpoints.tensors import Shapes
 
 # These have no counterpart in the video expert, and their sizes depend on the robot.
-ROBOT_WEIGHTS = ("mixtures.action.action_encoder.", "mixtures.action.head.", "proprio_encoder.")
+ROBOT_WEIGHTS = ("mixtures.action.action_encoder.", "mixtures.action.head.", "proprio_encoder.", "future_queries.")
 
 
 def random_weight(name: str, shapes: Shapes, seed: int) -> Tensor:

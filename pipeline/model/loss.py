@@ -28,9 +28,10 @@ class FlowLoss:
 
     def __call__(self, model: Callable[..., tuple[Tensor, Tensor]], batch: Batch, noise: Noise) -> Losses:
         current, future = batch.latents[:, :, :1].float(), batch.latents[:, :, 1:].float()
+        actions = batch.actions[:, None]
         video_velocity, action_velocity = model(
             torch.cat([current, torch.lerp(future, noise.video, noise.tau_video.view(-1, 1, 1, 1, 1))], 2),
-            torch.lerp(batch.actions, noise.action, noise.tau_action.view(-1, 1, 1)),
+            torch.lerp(actions, noise.action, noise.tau_action[..., None, None]),
             noise.tau_video,
             noise.tau_action,
             batch.conditions,
@@ -43,8 +44,8 @@ class FlowLoss:
         video = video * torch.where(noise.tau_video == 1, 1.0, self.weigh_video(noise.tau_video))
 
         step_counts = ~batch.action_is_pad & batch.has_actions[:, None]
-        action = _mean_where(step_counts, (action_velocity - (noise.action - batch.actions)).square().mean(2))
-        action = action * self.weigh_action(noise.tau_action)
+        errors = (action_velocity - (noise.action - actions)).square().mean(3)
+        action = _mean_where(step_counts, (errors * self.weigh_action(noise.tau_action)[..., None]).mean(1))
         return Losses(self.video_weight * video + action, video, action)
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from wamkit.configs.model import Architecture
-from wamkit.configs.spec import LATENT_CHANNELS, PATCH, ModelSpec
+from wamkit.configs.spec import LATENT_CHANNELS, LATENT_FRAMES, PATCH, ModelSpec
 from wamkit.pipeline.model.attention import KeysValues, frequencies, rotation_table
 from wamkit.pipeline.model.batch import Conditions
 from wamkit.pipeline.model.block import Block, ContextReader, Sizes, modulate
@@ -50,13 +50,12 @@ class Expert(nn.Module):
         self,
         x: Tensor,
         time: Tensor,
-        grid: Sequence[int],
+        rotation: Tensor,
         context: Iterable[KeysValues],
         video: Sequence[KeysValues] | None = None,
         skip: int = 0,
     ) -> tuple[Tensor, list[KeysValues]]:
         """The output of all but the first `skip` groups, and every layer's keys and values."""
-        rotation = rotation_table(grid, self.sizes.head_dim, x.device)
         memory, recompute = [], self.recompute and torch.is_grad_enabled()
         for layer, (block, text) in enumerate(zip(self.blocks, context, strict=True)):
             run = partial(checkpoint, block, use_reentrant=False) if recompute else block
@@ -103,7 +102,8 @@ class VideoExpert(Expert):
         x = self.patch_embedding(latents)
         # A sample has one time for each frame, not one for each token.
         embedding, time = self.embed_time(F.pad(tau[:, None].expand(-1, frames - 1), (1, 0)), x.dtype)
-        x, memory = self.run_blocks(x, time, grid, context, skip=predict_from)
+        rotation = rotation_table(grid, self.sizes.head_dim, x.device)
+        x, memory = self.run_blocks(x, time, rotation, context, skip=predict_from)
         return self.head(x, embedding[:, predict_from:], grid[1]).float(), memory
 
 
@@ -116,28 +116,44 @@ class ActionExpert(Expert):
     def forward(
         self, actions: Tensor, tau: Tensor, context: Iterable[KeysValues], video: Sequence[KeysValues]
     ) -> Tensor:
-        """The velocity of `actions` [B, K, A]."""
-        x = self.action_encoder(actions.to(self.action_encoder.weight.dtype))[:, None]
-        _, time = self.embed_time(tau[:, None], x.dtype)
-        x, _ = self.run_blocks(x, time, actions.shape[1:2], context, video)
-        return self.head(x[:, 0]).float()
+        """The velocity of `actions` [B, M, K, A], at τ [B, M]."""
+        x = self.action_encoder(actions.to(self.action_encoder.weight.dtype))
+        _, time = self.embed_time(tau, x.dtype)
+        rotation = rotation_table(x.shape[2:3], self.sizes.head_dim, x.device).repeat(1, x.shape[1], 1, 1)
+        x, _ = self.run_blocks(x, time, rotation, context, video)
+        return self.head(x).float()
+
+
+class FutureQueries(nn.Module):
+    """A learned latent value for each place of the future."""
+
+    def __init__(self, latent_size: tuple[int, int]) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(LATENT_CHANNELS, LATENT_FRAMES - 1, *latent_size))
+
+    def forward(self, zeros: Tensor) -> Tensor:
+        return zeros + self.weight
 
 
 class WorldActionModel(nn.Module):
     """Build it on the meta device: its weights come from `weights.py` and `initial.py`, never from here."""
 
-    def __init__(self, architecture: Architecture, text_dim: int, action_dim: int, state_dim: int) -> None:
+    def __init__(
+        self, architecture: Architecture, text_dim: int, action_dim: int, state_dim: int, latent_size: tuple[int, int]
+    ) -> None:
         super().__init__()
         self.architecture = architecture
         self.sees_future = architecture.row.sees_future
         self.video = VideoExpert(architecture, text_dim)
         self.action = ActionExpert(architecture, text_dim, action_dim)
         self.proprio_encoder = nn.Linear(state_dim, text_dim) if state_dim else None
+        self.future_queries = FutureQueries(latent_size) if architecture.future == "queries" else None
 
     @classmethod
     def on_meta(cls, spec: ModelSpec) -> "WorldActionModel":
+        inputs = spec.inputs
         with torch.device("meta"):
-            return cls(spec.architecture, spec.inputs.text_dim, spec.inputs.action_dim, spec.inputs.state_dim)
+            return cls(spec.architecture, inputs.text_dim, inputs.action_dim, inputs.state_dim, inputs.latent_size)
 
     def context(self, conditions: Conditions) -> Context:
         dtype = self.action.head.weight.dtype
@@ -152,11 +168,19 @@ class WorldActionModel(nn.Module):
     def seen_by_actions(self, memory: list[KeysValues], frames: int) -> list[KeysValues]:
         return memory if self.sees_future else [layer.first(layer.keys.shape[1] // frames) for layer in memory]
 
+    def read_filled(self, latents: Tensor, context: Iterable[KeysValues]) -> list[KeysValues]:
+        """The keys and values of a pass at τ = 1, with zeros or learned queries in place of the future."""
+        future = torch.zeros_like(latents[:, :, 1:])
+        filled = torch.cat([latents[:, :, :1], self.future_queries(future) if self.future_queries else future], 2)
+        return self.video(filled, filled.new_ones(len(filled)), context, predict_from=filled.shape[2])[1]
+
     def forward(
         self, latents: Tensor, actions: Tensor, tau_video: Tensor, tau_action: Tensor, conditions: Conditions
     ) -> tuple[Tensor, Tensor]:
-        """The velocities of the future frames [B, C, T - 1, H, W] and of the actions [B, K, A]."""
+        """The velocities of the future frames [B, C, T - 1, H, W] and of the actions [B, M, K, A]."""
         context = self.context(conditions)
         video_velocity, memory = self.video(latents, tau_video, self.video.read(context), predict_from=1)
+        if self.architecture.future != "noise":
+            memory = self.read_filled(latents, self.video.read(context))
         memory = self.seen_by_actions(memory, latents.shape[2])
         return video_velocity, self.action(actions, tau_action, self.action.read(context), memory)

@@ -36,10 +36,12 @@ def sample(
     context = model.context(conditions)
     video_context, action_context = list(model.video.read(context)), list(model.action.read(context))
 
-    latents, actions = current.float(), action_noise
+    latents, actions = current.float(), action_noise[:, None]
     if model.sees_future or imagine:
         latents = torch.cat([latents, video_noise], 2)
     frames = latents.shape[2]
+    if a.future != "noise":
+        seen, video_steps = model.read_filled(latents, video_context), 0
     for step in range(a.action_steps):
         if step < video_steps or imagine:
             advance = step + 1 < video_steps or imagine
@@ -49,7 +51,7 @@ def sample(
                 seen = model.seen_by_actions(memory, frames)
             if advance:
                 latents[:, :, 1:] += (video_times[step + 1] - video_times[step]) * velocity
-        tau = actions.new_full(actions.shape[:1], action_times[step])
+        tau = actions.new_full(actions.shape[:2], action_times[step])
         velocity = model.action(actions, tau, action_context, seen)
         actions = actions + (action_times[step + 1] - action_times[step]) * velocity
-    return Sample(actions, latents if imagine else None)
+    return Sample(actions[:, 0], latents if imagine else None)

@@ -9,7 +9,9 @@ from wamkit.pipeline.model.flow import draw_noise
 PROMPT_TOKENS = 38  # a LIBERO instruction inside the prompt
 
 
-def synthetic_batch(spec: ModelSpec, size: int, seed: int = 0, tokens: int = PROMPT_TOKENS) -> tuple[Batch, Noise]:
+def synthetic_batch(
+    spec: ModelSpec, size: int, seed: int = 0, tokens: int = PROMPT_TOKENS, draws: int = 1
+) -> tuple[Batch, Noise]:
     """Each sample has an instruction of its own, which is the costliest case."""
     inputs, generator = spec.inputs, torch.Generator().manual_seed(seed)
 
@@ -26,4 +28,4 @@ def synthetic_batch(spec: ModelSpec, size: int, seed: int = 0, tokens: int = PRO
         has_actions=torch.ones(size, dtype=torch.bool),
         conditions=Conditions(*text, normal(inputs.state_dim), torch.ones(size, dtype=torch.bool)),
     )
-    return batch, draw_noise(spec.architecture, batch, seed, range(size))
+    return batch, draw_noise(spec.architecture, batch, seed, range(size), draws)

@@ -50,7 +50,7 @@ def weight_table(model: WorldActionModel) -> list[Weight]:
     table = []
     for name, parameter in model.named_parameters():
         plain = name.replace(".base_layer.", ".").replace(".default.", ".")  # as peft renames them
-        stored = plain if name.startswith("proprio_encoder.") else f"mixtures.{plain}"
+        stored = f"mixtures.{plain}" if name.startswith(("video.", "action.")) else plain
         fused = ([re.sub(key, p, stored) for p in parts] for key, parts in STORED_AS.items() if re.search(key, plain))
         parts = tuple(next(fused, [stored]))
         axis = next((axis for key, axis in SPLIT_AXIS.items() if re.search(key, plain)), None)

@@ -65,7 +65,7 @@ class Engine:
 
     def __init__(self, spec: ModelSpec, settings: Settings, batching: Batching, ranks: Ranks) -> None:
         self.spec, self.ranks, self.batching, self.stage = spec, ranks, batching, settings.parallel.zero
-        self.loss = FlowLoss(spec.architecture)
+        self.loss, self.draws = FlowLoss(spec.architecture), settings.train.action_draws
         self.model = model_to_train(spec, settings)
         self.model.video.recompute = self.model.action.recompute = settings.train.activation_checkpointing
         table = weight_table(self.model)
@@ -149,7 +149,7 @@ class Engine:
         """`tensors` gives `weights`, and on a resume Adam's moments, each whole and in the order of `shapes`."""
         self._set_all("weights", tensors["weights"])
         # A step that changes nothing makes Adam's state and copies the masters to the working weights, at any stage.
-        batch, noise = synthetic_batch(self.spec, self.batching.micro_batch)
+        batch, noise = synthetic_batch(self.spec, self.batching.micro_batch, draws=self.draws)
         losses = self.forward(to_device(batch, self.ranks.device), to_device(noise, self.ranks.device))
         if self.backward(0 * losses.total.mean(), lr=0, last=True) != 0:
             raise RuntimeError("the step that loads the weights was not taken")

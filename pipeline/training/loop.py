@@ -45,7 +45,13 @@ class Trainer:
         last_sample = self.steps * settings.train.global_batch
         numbers = SampleNumbers(batching, ranks.data_rank, self.progress.samples, last_sample)
         batches = training_batches(
-            self.dataset, run.spec.scaling, run.spec.architecture, settings.run.seed, numbers, on_gpu
+            self.dataset,
+            run.spec.scaling,
+            run.spec.architecture,
+            settings.run.seed,
+            numbers,
+            on_gpu,
+            settings.train.action_draws,
         )
         self.batches = stack.enter_context(closing(batches))
         self.peak_samples = (

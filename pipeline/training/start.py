@@ -79,8 +79,9 @@ def _from_model(init: str, url: str, spec: ModelSpec, shapes: Shapes, random: Ca
     tensors = base.tensors()
     check_shapes(stored_shapes(weight_table(WorldActionModel.on_meta(base.spec))), tensors.shapes, init)
 
-    action_encoder, head, proprio = ROBOT_WEIGHTS
+    action_encoder, head, proprio, queries = ROBOT_WEIGHTS
     fresh = (action_encoder, head) * (was.action_dim != now.action_dim) + (proprio,) * (was.state_dim != now.state_dim)
+    fresh += (queries,) * (old["future"] != new["future"] or was.latent_size != now.latent_size)
     kept = {name: shape for name, shape in shapes.items() if not name.startswith(fresh)}
     check_shapes(kept, {name: tensors.shapes[name] for name in kept}, init)
     lines = [

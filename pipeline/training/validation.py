@@ -67,7 +67,8 @@ def validate(engine: "Engine", dataset: Dataset, settings: Settings, windows: in
 def _predict(engine: "Engine", batch: Batch, noise: Noise, imagine: bool) -> tuple[Tensor, Tensor, Tensor | None]:
     batch, noise = to_device(batch, engine.ranks.device), to_device(noise, engine.ranks.device)
     losses = torch.stack(engine.forward(batch, noise))
-    actions, latents = sample(engine.model, batch.latents[:, :, :1], batch.conditions, *noise[:2], imagine=imagine)
+    current = batch.latents[:, :, :1]
+    actions, latents = sample(engine.model, current, batch.conditions, noise.video, noise.action[:, 0], imagine)
     return losses.cpu(), actions.cpu(), latents
 
 

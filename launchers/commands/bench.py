@@ -3,19 +3,62 @@
 import argparse
 import importlib
 import json
+import logging
+from collections.abc import Callable
+from itertools import product
+from typing import Any
 
+from wamkit.configs.errors import UserError
 from wamkit.pipeline.bench import BENCHMARKS
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", choices=BENCHMARKS, help="`wam bench NAME --help` lists its options")
     parser.add_argument("options", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
     # What follows the name is the benchmark's to parse, which intermixed parsing does not allow.
     parser.parse_intermixed_args = parser.parse_args  # type: ignore[method-assign]
 
 
-def run(args: argparse.Namespace) -> None:
-    benchmark = importlib.import_module(BENCHMARKS[args.name])
+def run(args: argparse.Namespace) -> int:
+    benchmark = importlib.import_module(f"wamkit.pipeline.bench.{args.name}")
     parser = argparse.ArgumentParser(prog=f"wam bench {args.name}", description=benchmark.__doc__, allow_abbrev=False)
     benchmark.add_arguments(parser)
-    print(json.dumps(benchmark.run(parser.parse_intermixed_args(args.options)), indent=1))
+    parser.add_argument("--json", action="store_true", help="the output is JSON with or without it")
+    parser.add_argument(
+        "--each",
+        action="append",
+        type=_choices,
+        metavar="NAME=A,B",
+        help="run for each value of an option or setting, such as batch=1,8; given again, for each combination",
+    )
+    options = parser.parse_intermixed_args(args.options)
+    if not options.each:
+        print(json.dumps(benchmark.run(options), indent=1))
+        return 0
+    if getattr(options, "trace", None):
+        raise UserError("--trace writes one case; leave out --each")
+    # All are parsed first, so that a slip in the last does not show after an hour.
+    parsed = {words: parser.parse_intermixed_args([*args.options, *words]) for words in product(*options.each)}
+    cases = [_run_case(" ".join(words), benchmark.run, case) for words, case in parsed.items()]
+    print(json.dumps({"cases": cases}, indent=1))
+    return int(any("error" in case for case in cases))
+
+
+def _choices(text: str) -> list[str]:
+    name, equals, values = text.partition("=")
+    if not (name and equals and values):
+        raise argparse.ArgumentTypeError(f"{text} is not NAME=A,B, such as batch=1,8 or train.precision=bf16,fp8")
+    return [f"{name}={value}" if "." in name else f"--{name}={value}" for value in values.split(",")]
+
+
+def _run_case(name: str, work: Callable[[Any], dict[str, Any]], options: argparse.Namespace) -> dict[str, Any]:
+    """A batch that does not fit must not lose the figures of those that do."""
+    try:
+        figures = work(options)
+    except UserError as error:
+        figures = {"error": str(error)}
+    log.info("%s: %s", name, json.dumps(figures))
+    return {"case": name} | figures

@@ -22,6 +22,34 @@ from wamkit.pipeline.model.network import WorldActionModel
 WARM_UP = 3
 
 
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", default="libero", metavar="NAME|FILE", help="the sizes (default: libero)")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+
+
+def read_settings(args: argparse.Namespace) -> tuple[Settings, ModelSpec]:
+    settings = load_settings(args.config, args.overrides)
+    return settings, ModelSpec.unscaled(settings.model.architecture, assumed_inputs(settings))
+
+
+def vae_flops(inputs: Any, frames: int) -> int:
+    from unittest.mock import patch
+
+    from diffusers import AutoencoderKLWan
+
+    from wamkit.data_prep.encoders.wan import WanCodec
+    from wamkit.pipeline.bench.counting import Counter
+
+    geometry = {"z_dim": 48, "is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2}
+    with torch.device("meta"):
+        vae = AutoencoderKLWan(base_dim=160, latents_mean=[0] * 48, latents_std=[1] * 48, **geometry)
+    with patch.object(AutoencoderKLWan, "from_pretrained", return_value=vae):
+        codec = WanCodec(__import__("pathlib").Path(), torch.device("meta"))
+    with Counter() as counter:
+        codec.encode(torch.empty(1, 3, frames, *inputs.image_size, dtype=torch.uint8, device="meta"))
+    return counter.flops
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", default="libero", metavar="NAME|FILE", help="the sizes (default: libero)")
     parser.add_argument("--repeats", type=int, default=10, metavar="N", help="timed runs (default: 10)")

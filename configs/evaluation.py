@@ -8,6 +8,7 @@ from wamkit.configs.base import Frozen, Several
 from wamkit.configs.spec import HORIZON
 
 PAPER_SEED = 42
+HOW_IT_RUNS = ("workers", "timeout", "jobs", "videos")
 
 
 class EvalSettings(Frozen):
@@ -24,6 +25,7 @@ class EvalSettings(Frozen):
     workers: Annotated[int, Field(ge=1, le=256)] | None = None
     timeout: PositiveFloat = 600
     jobs: PositiveInt = 8
+    videos: Annotated[int, Field(ge=0, le=10_000)] = 0
 
     @property
     def rules(self) -> dict[str, object]:

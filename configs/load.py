@@ -20,9 +20,12 @@ KEYS = [f"{section}.{name}" for section, values in Settings().model_dump().items
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def load_settings(config: str = "tiny", overrides: Sequence[str] = ()) -> Settings:
+def load_settings(
+    config: str = "tiny", overrides: Sequence[str] = (), layers: Sequence[dict[str, Any]] = ()
+) -> Settings:
+    """`layers` are in the form of a file, and come between the file and the overrides."""
     values: dict[str, Any] = {}
-    for layer in [*_layers(config, ()), dict(map(_parse_override, overrides))]:
+    for layer in [*_layers(config, ()), *map(dotted, layers), parse_overrides(overrides)]:
         values |= {RIVALS[key]: None for key in RIVALS if layer.get(key) is not None} | layer
     nested: dict[str, dict[str, Any]] = {}
     for key, value in values.items():
@@ -82,8 +85,18 @@ def _parse_yaml(text: bytes | str, origin: str) -> Any:
         raise UserError(f"{origin} is not valid YAML: {cause}") from None
 
 
+def _presets() -> dict[str, str]:
+    return {path.stem: str(path) for path in sorted(PRESETS.glob("*.yaml"))}
+
+
+def beside(url: str, config: str) -> str:
+    """A file that is named in the file at `url` is looked for from that file's folder."""
+    is_relative = config not in _presets() and storage.is_local(config) and not config.startswith(("/", "~"))
+    return storage.join(url.rpartition("/")[0], config) if is_relative and Path(config).suffix else config
+
+
 def _layers(config: str, seen: tuple[str, ...]) -> Iterator[dict[str, Any]]:
-    presets = {path.stem: str(path) for path in sorted(PRESETS.glob("*.yaml"))}
+    presets = _presets()
     url = presets.get(config) or storage.absolute(config)
     if url in seen:
         raise UserError(f"{config} extends itself")
@@ -92,14 +105,11 @@ def _layers(config: str, seen: tuple[str, ...]) -> Iterator[dict[str, Any]]:
     content = read_yaml(url)
     parents = content.pop("extends", None) or []
     for parent in map(str, parents if isinstance(parents, list) else [parents]):
-        if parent not in presets and storage.is_local(parent) and not parent.startswith(("/", "~")):
-            beside = storage.join(url.rpartition("/")[0], parent)
-            parent = beside if Path(parent).suffix else parent
-        yield from _layers(parent, (*seen, url))
-    yield _dotted(content)
+        yield from _layers(beside(url, parent), (*seen, url))
+    yield dotted(content)
 
 
-def _dotted(content: dict[str, Any]) -> dict[str, Any]:
+def dotted(content: dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for section, value in content.items():
         if section in Settings.model_fields and isinstance(value, dict | None):
@@ -107,6 +117,10 @@ def _dotted(content: dict[str, Any]) -> dict[str, Any]:
         else:
             flat[str(section)] = value
     return flat
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    return dict(map(_parse_override, overrides))
 
 
 def _parse_override(override: str) -> tuple[str, Any]:

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Mapping
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import KEYS, load_settings
@@ -19,13 +20,28 @@ def add_settings(parser: argparse.ArgumentParser, positional: str | None = None)
 
 
 def settings_of(args: argparse.Namespace) -> Settings:
-    return load_settings(args.config, [word for word in args.words if word not in positionals_of(args)])
+    return load_settings(args.config, overrides_of(args))
+
+
+def overrides_of(args: argparse.Namespace) -> list[str]:
+    positionals = set(positionals_of(args))
+    return [word for word in args.words if word not in positionals]
 
 
 def positionals_of(args: argparse.Namespace) -> list[str]:
     # A bare key is left among the overrides, where its missing `=` is explained.
     words = [word for word in args.words if args.takes_positionals and not _OVERRIDE.match(word)]
     return [word for word in words if word not in KEYS]
+
+
+def as_words(options: Mapping[str, object]) -> list[str]:
+    """Options as a command line has them. Those that are None or False are left out."""
+    words = []
+    for key, value in options.items():
+        if value is not None and value is not False:
+            text = ",".join(value) if isinstance(value, list | tuple) else value
+            words.append(f"--{key.replace('_', '-')}" + ("" if value is True else f"={text}"))
+    return words
 
 
 def parse_share(text: str) -> tuple[int, int]:

@@ -22,6 +22,7 @@ COMMANDS = {
     "serve": "offer a policy to robots over openpi's WebSocket protocol",
     "replay": "plot a policy's actions against those of a recorded episode",
     "eval": "score a policy in closed loop, in a simulator",
+    "study": "compare the paradigms on the paper's three axes, and write a report",
     "bench": "measure speed on this machine",
     "record": "record scripted Meta-World demos, such as the bundled sample",
 }

@@ -16,6 +16,7 @@ from wamkit.configs.signals import on_stop_signal
 from wamkit.launchers.local import usable_cores
 from wamkit.launchers.pool import play_all
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode
+from wamkit.pipeline.evaluation.film import chosen_for_film, film_url
 from wamkit.pipeline.evaluation.results import Ledger
 from wamkit.pipeline.evaluation.rollout import Player
 from wamkit.pipeline.serving.client import RemotePolicy, is_address
@@ -50,11 +51,12 @@ def play(model: Model, benchmark: Benchmark, episodes: Sequence[Episode], ledger
     """Whether it finished, rather than stopped on a signal."""
     workers = min(benchmark.settings.workers or min(usable_cores(), MOST_DEFAULT_WORKERS), len(episodes))
     log.info("episodes to play: %d, by %d workers", len(episodes), workers)
-    stop = threading.Event()
+    filmed = chosen_for_film(benchmark.episodes(), benchmark.settings.videos)
+    films, stop = {episode: film_url(ledger.out, episode) for episode in filmed}, threading.Event()
     with (
-        _serving(model, benchmark, workers) as player,
+        _serving(model, benchmark, workers) as address,
         on_stop_signal(stop.set),
-        closing(play_all(player, episodes, workers, stop)) as outcomes,
+        closing(play_all(Player(benchmark, *address, films), episodes, workers, stop)) as outcomes,
     ):
         for number, outcome in enumerate(tqdm(outcomes, total=len(episodes), unit="episode", disable=None), 1):
             ledger.add(outcome)
@@ -68,9 +70,10 @@ def play(model: Model, benchmark: Benchmark, episodes: Sequence[Episode], ledger
 
 
 @contextmanager
-def _serving(model: Model, benchmark: Benchmark, workers: int) -> Iterator[Player]:
+def _serving(model: Model, benchmark: Benchmark, workers: int) -> Iterator[tuple[str, str | None]]:
+    """The policy's address and key."""
     if is_address(model.source):
-        yield Player(benchmark, model.source, None)
+        yield model.source, None
         return
     import torch
 
@@ -86,4 +89,4 @@ def _serving(model: Model, benchmark: Benchmark, workers: int) -> Iterator[Playe
     key = secrets.token_hex()  # Other users of this machine can reach loopback.
     server = Server(spec, ServeSettings(port=0, preset=benchmark.preset, max_batch=workers, max_clients=999), key)
     with server.running(Policy.from_pretrained(model.source, **model.loading)):
-        yield Player(benchmark, server.url, key)
+        yield server.url, key

@@ -43,12 +43,13 @@ class Chain:
             raise UserError(f"Slurm would misread the path {self.folder!s:.200}; choose another jobs_dir")
         self.config = f"--config={self.folder / 'settings.yaml'}"
         self.stages: list[Stage] = []
+        self.jobs: list[str] = []  # the ids of those that are queued
 
     def script(self) -> str:
         """What `submit` would queue."""
         scripts = []
         for number, stage in enumerate(self.stages):
-            options = self._options(stage, f"<{self.stages[number - 1].name}>" if number else None)
+            options = self._options(stage, f"afterok:<{self.stages[number - 1].name}>" if number else None)
             if len(stage.commands) > 1:
                 options["map_count"] = len(stage.commands)
             command = f"{self._python()} -u -m submitit.core._submit {shlex.quote(str(self.folder))}"
@@ -56,25 +57,30 @@ class Chain:
             scripts.append(_make_sbatch_string(command, self.folder, **options) + runs)
         return "\n".join(scripts)
 
-    def submit(self) -> str:
-        """Queues all stages or none, and returns a line for each."""
+    def submit(self, dependency: str | None = None) -> str:
+        """Queues all stages or none, and returns a line for each. `dependency` is the first's, as sbatch takes it."""
         if not shutil.which("sbatch") or not shutil.which("srun"):
             raise UserError("Slurm's sbatch and srun are not on PATH; run this on the cluster's login node")
         self._freeze()
-        queued: list[str] = []
         lines = []
         try:
             for stage in self.stages:
                 executor = submitit.SlurmExecutor(self.folder, python=self._python())
-                executor.update_parameters(**self._options(stage, queued[-1] if queued else None))
+                executor.update_parameters(
+                    **self._options(stage, f"afterok:{self.jobs[-1]}" if self.jobs else dependency)
+                )
                 job = executor.map_array(run_job, stage.commands)[0]
-                queued.append(job.job_id.partition("_")[0])
-                lines.append(f"{stage.name}: job {queued[-1]}, log {self.folder / f'{job.job_id}_0_log.out'}")
+                self.jobs.append(job.job_id.partition("_")[0])
+                lines.append(f"{stage.name}: job {self.jobs[-1]}, log {self.folder / f'{job.job_id}_0_log.out'}")
         except FailedJobError as error:
-            if queued:
-                subprocess.run(["scancel", *queued], check=False)
+            self.cancel()
             raise UserError(f"Slurm refused the {stage.name} job, so nothing is queued: {str(error).strip()}") from None
         return "\n".join(lines)
+
+    def cancel(self) -> None:
+        if self.jobs:
+            subprocess.run(["scancel", *self.jobs], check=False)
+        self.jobs = []
 
     def _freeze(self) -> None:
         code = self.folder / "code" / "wamkit"
@@ -90,7 +96,7 @@ class Chain:
     def _python(self) -> str:
         return f"{shlex.quote(sys.executable)} -P"
 
-    def _options(self, stage: Stage, after: str | None) -> dict[str, Any]:
+    def _options(self, stage: Stage, dependency: str | None) -> dict[str, Any]:
         cluster = self.cluster
         extra = {name.replace("_", "-"): value for name, value in cluster.sbatch.items()}
         # Some clusters give GPUs only through `gres`, as in gpu:h100:8.
@@ -100,9 +106,9 @@ class Chain:
         if not stage.whole_nodes:
             extra.pop("exclusive", None)
         extra = {"requeue": True, **{name: value for name, value in extra.items() if value is not False}}
-        if after:
+        if dependency:
             # Otherwise a job whose predecessor failed would wait for ever.
-            extra |= {"dependency": f"afterok:{after}", "kill-on-invalid-dep": "yes"}
+            extra |= {"dependency": dependency, "kill-on-invalid-dep": "yes"}
         cpus = cluster.cpus or 8 * max(cluster.gpus, 1)
         setup = [
             *cluster.setup,

@@ -2,15 +2,18 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from wamkit.checkpoints.folder import read_model
 from wamkit.checkpoints.lock import RunLock
 from wamkit.configs.cluster import load_cluster
 from wamkit.configs.errors import UserError
+from wamkit.configs.evaluation import EvalSettings
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import Inputs, ModelSpec
 from wamkit.data_prep import prepare
 from wamkit.data_prep.encoders import TINY, fetch_encoders
+from wamkit.launchers.arguments import as_words
 from wamkit.launchers.downloads import fetch_for_prepare
 from wamkit.launchers.evaluating import Model
 from wamkit.launchers.slurm import Chain, Stage
@@ -72,20 +75,26 @@ def add_train(chain: Chain, coming: Inputs | None = None) -> None:
 def eval_chain(cluster_file: str, model: Model, options: dict[str, object], jobs: int) -> Chain:
     """An array that plays the episodes, each job with its own copy of the model, and a job that gathers them."""
     chain = new_chain(cluster_file, Settings())
-    gpus = 0
     if not is_address(model.source):
-        gpus = min(chain.cluster.gpus, 1)
         folder = read_model(model.source, model.loading["revision"])
         folder.tensors()  # A Hub model is downloaded here, once.
         fetch_encoders(model.loading["encoders"] or folder.spec.inputs.encoders.name, chain.cluster.offline)
-    # A job whose GPU is out of reach must fail, not run a 6B model on its CPUs.
-    given = {"device": "cuda" if gpus else None} | {key: value for key, value in model.loading.items() if value}
-    words = ["eval", model.source, "--same-model"]
-    for key, value in (given | options).items():
-        words += [f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}")] if value else []
-    parts = [[*words, f"--part={index}/{jobs}"] for index in range(jobs)]
-    chain.stages += [Stage("eval", parts, gpus=gpus), Stage("gather", [[*words, "--gather"]])]
+    loading = {key: value for key, value in model.loading.items() if value}
+    add_evals(chain, model.source, [loading | options | {"jobs": jobs}])
     return chain
+
+
+def add_evals(chain: Chain, model: str, evaluations: Sequence[dict[str, Any]]) -> None:
+    """Each of `evaluations` is the options of a `wam eval`."""
+    gpus = 0 if is_address(model) else min(chain.cluster.gpus, 1)
+    parts, gathers = [], []
+    for options in evaluations:
+        # A job whose GPU is out of reach must fail, not run a 6B model on its CPUs.
+        words = ["eval", model, "--same-model", *as_words({"device": "cuda" if gpus else None} | options)]
+        jobs = options.get("jobs") or EvalSettings().jobs
+        parts += [[*words, f"--part={index}/{jobs}"] for index in range(jobs)]
+        gathers.append([*words, "--gather"])
+    chain.stages += [Stage("eval", parts, gpus=gpus), Stage("gather", gathers)]
 
 
 def send(chain: Chain, dry_run: bool) -> None:

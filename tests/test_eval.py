@@ -227,7 +227,7 @@ def test_the_expert_succeeds_through_the_runner_and_only_its_looks_are_rendered(
     monkeypatch.setattr(window, "image", lambda: renders.append(1) or image())
     monkeypatch.setattr(MetaWorldBenchmark, "open", lambda *_: window)
     with scripted_server(lambda _: np.tile(window.expert_action(), (32, 1))) as url:
-        player = Player(MetaWorldBenchmark(EvalSettings(replan=2)), url, None)
+        player = Player(MetaWorldBenchmark(EvalSettings(replan=2)), url, None, {})
         outcome = player.play(Episode(Scene("window-open", "clean"), 0), lambda _: None)
     assert (outcome.outcome, len(renders)) == ("success", (outcome.steps + 1) // 2)
 

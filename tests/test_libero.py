@@ -61,7 +61,7 @@ def test_the_runner_sees_what_the_papers_loop_sees_at_five_times_the_speed():
     chunks, seen = iter(actions.reshape(-1, 10, 7)), []
     benchmark = Libero(EvalSettings(protocol="paper"))
     with scripted_server(lambda request: seen.append(request) or next(chunks)) as url:
-        player = Player(benchmark, url, None)
+        player = Player(benchmark, url, None, {})
         player._simulator(scene).start(Episode(scene, 0))
         start = time.process_time()
         assert player.play(Episode(scene, 1), lambda _: None).steps == steps

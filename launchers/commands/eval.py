@@ -18,6 +18,7 @@ from wamkit.pipeline.simulators.libero_plus import LiberoPlus
 from wamkit.pipeline.simulators.metaworld_benchmark import MetaWorldBenchmark
 
 BENCHMARKS: dict[str, type[Benchmark]] = {kind.name: kind for kind in (MetaWorldBenchmark, Libero, LiberoPlus)}
+READ_OPTIONS = {"trials", "tasks", "groups"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--seed", metavar="N", help="of the scenes and the policy's noise (default: 0)")
     option("--replan", metavar="N", help="steps used of each chunk (default: 10)")
     option("--max-steps", metavar="N", help="end episodes sooner than the benchmark does")
+    option("--videos", metavar="N", help="keep what the policy saw in N episodes, as MP4 files (default: 0)")
     option("--workers", metavar="N", help="simulators at once (default: one for each core, up to 8)")
     option("--timeout", metavar="SECONDS", help="after which a silent simulator or policy has hung (default: 600)")
     option("--same-model", action="store_true", help="continue with a server that cannot say which model it has")
@@ -50,9 +52,12 @@ def run(args: argparse.Namespace) -> int:
     if sum(map(bool, (cluster, args.part, args.gather))) > 1:
         raise UserError("give only one of --cluster, --part and --gather")
     if args.benchmark == "robotwin" or args.read:
-        if args.benchmark != "robotwin" or not args.read or given.keys() - {"trials"} or cluster or args.part:
-            raise UserError("RoboTwin plays its own episodes; give --benchmark robotwin --read DIR, and only --trials")
-        return _read_robotwin(args, model, settings.trials or robotwin.TRIALS)
+        if args.benchmark != "robotwin" or not args.read or given.keys() - READ_OPTIONS or cluster or args.part:
+            raise UserError(
+                "RoboTwin plays its own episodes; give --benchmark robotwin --read DIR, "
+                "and only --trials, --tasks or --groups"
+            )
+        return _read_robotwin(args, model, settings)
     benchmark = BENCHMARKS[args.benchmark](settings)
     episodes = benchmark.episodes()
     ledger = Ledger(args.out, identify(model, benchmark.preset) | benchmark.rules)
@@ -80,9 +85,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _read_robotwin(args: argparse.Namespace, model: Model, trials: int) -> int:
+def _read_robotwin(args: argparse.Namespace, model: Model, settings: EvalSettings) -> int:
     identity = identify(model, "plain")
-    _report(Ledger(args.out, identity), robotwin.read_results(args.read, identity["model_id"], trials) | identity)
+    _report(Ledger(args.out, identity), robotwin.read_results(args.read, identity["model_id"], settings) | identity)
     return 0
 
 

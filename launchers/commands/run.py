@@ -72,7 +72,7 @@ def _locate(args: argparse.Namespace) -> tuple[Settings, list[str]]:
     names = [f"{path.parent.name}-shards" if path.name == "shards" else path.name for path in paths]
     name = re.sub(r"[^\w.+-]", "_", "-".join([PurePosixPath(args.config).stem, *names]))[:150]
     run_dir = settings.run.dir or f"runs/{name}"
-    if len(sources) == 1 and not shards and _holds_shards(sources[0]):
+    if len(sources) == 1 and not shards and holds_shards(sources[0]):
         shards = sources.pop()
     located = {
         "run": settings.run.model_copy(update={"dir": run_dir}),
@@ -81,7 +81,7 @@ def _locate(args: argparse.Namespace) -> tuple[Settings, list[str]]:
     return settings.model_copy(update=located), sources
 
 
-def _holds_shards(url: str) -> bool:
+def holds_shards(url: str) -> bool:
     return not url.startswith("hf://") and {"shards", "manifest.json"} <= set(storage.list_names(url))
 
 

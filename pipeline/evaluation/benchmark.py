@@ -28,6 +28,10 @@ class Episode(NamedTuple):
     def name(self) -> str:
         return f"{self.scene.task}.{self.scene.group}.{self.trial}"
 
+    @property
+    def file_name(self) -> str:
+        return self.name.replace(":", "-")
+
     def random(self, seed: int, use: str) -> np.random.Generator:
         """It depends on nothing that ran before, so every model meets the same episodes, with any workers."""
         return np.random.default_rng([seed, zlib.crc32(f"{self.name} {use}".encode())])
@@ -72,6 +76,9 @@ class Benchmark(ABC):
 
     @abstractmethod
     def open(self, scene: Scene) -> Simulator: ...
+
+    def shares_simulator(self, first: Scene, second: Scene) -> bool:
+        return first == second
 
     @property
     def rules(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from wamkit.configs import storage
 from wamkit.configs.base import Frozen
 from wamkit.configs.errors import UserError
+from wamkit.configs.evaluation import HOW_IT_RUNS
 from wamkit.configs.load import validate
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode, Scene
 
@@ -41,8 +42,7 @@ class Ledger:
     def __init__(self, out: str, setup: dict[str, Any]) -> None:
         self.out, self.setup, self._folder = out, setup, storage.join(out, "episodes")
         self.results_url = storage.join(out, "results.json")
-        if storage.exists(self.results_url):
-            storage.read_manifest(self.results_url, "results", VERSION)  # Someone else's file is not overwritten.
+        read_results(out)  # Someone else's file is not overwritten.
         names = [name for name in storage.list_names(self._folder) if name.endswith(".json")]
         with ThreadPoolExecutor(16) as threads:
             self.outcomes = {found.episode: found for found in threads.map(self._read, names) if found}
@@ -66,12 +66,17 @@ class Ledger:
         return any(map(self.is_finished, self.outcomes))
 
     def add(self, outcome: Outcome) -> None:
-        url = storage.join(self._folder, f"{outcome.episode.name.replace(':', '-')}.json")
+        url = storage.join(self._folder, f"{outcome.episode.file_name}.json")
         storage.write_manifest(url, "episode", VERSION, {**outcome.model_dump(exclude_none=True), "setup": self.setup})
         self.outcomes[outcome.episode] = outcome
 
     def write_results(self, results: dict[str, Any]) -> None:
         storage.write_manifest(self.results_url, "results", VERSION, results)
+
+
+def read_results(out: str) -> dict[str, Any] | None:
+    url = storage.join(out, "results.json")
+    return storage.read_manifest(url, "results", VERSION) if storage.exists(url) else None
 
 
 def summarize(benchmark: Benchmark, ledger: Ledger) -> dict[str, Any]:
@@ -140,7 +145,7 @@ def _tallies(outcomes: Iterable[Outcome], key: str) -> dict[str, Any]:
 
 def _title(benchmark: Benchmark, crashed: int) -> str:
     """For the model card, where a part of a benchmark must not pass for the whole."""
-    given = benchmark.settings.model_dump(exclude={"workers", "timeout", "jobs"}, exclude_defaults=True)
+    given = benchmark.settings.model_dump(exclude=set(HOW_IT_RUNS), exclude_defaults=True)
     notes = [f"{key} {', '.join(value) if isinstance(value, tuple) else value}" for key, value in given.items()]
     notes += [f"{crashed} crashed and left out"] if crashed else []
     return benchmark.name + (f" ({'; '.join(notes)})" if notes else "")

@@ -8,6 +8,7 @@ import numpy as np
 
 from wamkit.configs.errors import UserError
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode, Scene, Simulator
+from wamkit.pipeline.evaluation.film import write_film
 from wamkit.pipeline.evaluation.results import Outcome
 from wamkit.pipeline.serving.client import RemotePolicy, request
 
@@ -17,8 +18,8 @@ Waiting = Literal["simulator", "policy"]
 class Player:
     """It keeps its simulator from one episode to the next. `tell` hears what it is about to wait for."""
 
-    def __init__(self, benchmark: Benchmark, url: str, api_key: str | None) -> None:
-        self.benchmark, self._address = benchmark, (url, api_key)
+    def __init__(self, benchmark: Benchmark, url: str, api_key: str | None, films: dict[Episode, str]) -> None:
+        self.benchmark, self._address, self._films = benchmark, (url, api_key), films
         self._policy: RemotePolicy | None = None
         self._open: tuple[Scene, Simulator] | None = None
 
@@ -27,8 +28,10 @@ class Player:
         simulator.start(episode)
         limit = min(settings.max_steps or simulator.max_steps, simulator.max_steps)
         seeds, steps, done = episode.random(settings.seed, "policy"), 0, False
+        frames = []
         while steps < limit and not done:
             images, state = simulator.observe()
+            frames += [np.hstack(list(images.values()))] if episode in self._films else []
             if not np.isfinite(state).all():
                 raise FloatingPointError("the robot's state is not finite")
             # The paper gives every chunk the same noise.
@@ -40,11 +43,13 @@ class Player:
                 steps += 1
                 if done := simulator.advance(action, look=steps % settings.replan == 0 and steps < limit):
                     break
+        if frames:
+            write_film(self._films[episode], frames)
         found = {"steps": steps, "instruction": simulator.instruction, "renderer": os.environ.get("MUJOCO_GL")}
         return Outcome.of(episode, outcome="success" if done else "failure", **found)
 
     def _simulator(self, scene: Scene) -> Simulator:
-        if self._open and self._open[0] != scene:
+        if self._open and not self.benchmark.shares_simulator(self._open[0], scene):
             self._open[1].close()
             self._open = None
         self._open = self._open or (scene, self.benchmark.open(scene))

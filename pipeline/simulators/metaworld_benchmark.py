@@ -38,6 +38,9 @@ class MetaWorldBenchmark(Benchmark):
     def open(self, scene: Scene) -> "Perturbed":
         return Perturbed(scene.task, self.settings.seed)
 
+    def shares_simulator(self, first: Scene, second: Scene) -> bool:
+        return first.task == second.task
+
 
 class Perturbed(MetaWorld):
     """A trial has the same placement in every group, so that groups can be compared episode by episode."""

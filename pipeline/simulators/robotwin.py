@@ -2,21 +2,26 @@
 
 import re
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from wamkit.configs.errors import UserError, some
+from wamkit.configs.evaluation import EvalSettings
 from wamkit.pipeline.evaluation.results import score
 
 TRIALS = 100  # Fixed in RoboTwin's script, which records only a rate.
 
 
-def read_results(folder: str, model_id: str, trials: int) -> dict[str, Any]:
+def read_results(folder: str, model_id: str, settings: EvalSettings) -> dict[str, Any]:
     """In the form of any results.json, without the episodes' outcomes. A group is a task config."""
     files: dict[tuple[str, str], Path] = {}
+    trials = settings.trials or TRIALS
+    asked_tasks, asked_groups = (() if "all" in names else names for names in (settings.tasks, settings.groups))
     for file in sorted(Path(folder).glob("*/wamkit_policy/*/*/*/_result*.txt")):
         task, _, config, name, *_ = file.relative_to(folder).parts
-        if name == model_id and (other := files.setdefault((task, config), file)) != file:
+        is_asked = name == model_id and task in (asked_tasks or [task]) and config in (asked_groups or [config])
+        if is_asked and (other := files.setdefault((task, config), file)) != file:
             raise UserError(f"{other} and {file} are two results of one task; move one away")
     if not files:
         raise UserError(f"{folder} has no TASK/wamkit_policy/CONFIG/{model_id}/TIME/_result.txt; give eval_result")
@@ -28,7 +33,8 @@ def read_results(folder: str, model_id: str, trials: int) -> dict[str, Any]:
         tasks[task].append(successes)
         groups[config].append(successes)
         kinds.add(kind)
-    if missing := [f"{task} in {config}" for task in tasks for config in groups if (task, config) not in files]:
+    wanted = product(asked_tasks or tasks, asked_groups or groups)
+    if missing := [f"{task} in {config}" for task, config in wanted if (task, config) not in files]:
         raise UserError(f"there is no result for {some(missing)}; RoboTwin may have crashed, so run it again")
 
     def tally(counts: list[int]) -> dict[str, Any]:

@@ -56,9 +56,9 @@ def plan_session(settings: Settings) -> Session:
         return Session(run, None, [])
 
     run, step = checkpoint.manifest.run, checkpoint.manifest.progress.step
-    changes = _changes(run.settings, values)
+    changes = changed_settings(run.settings, values)
     remedy = "restore them, or choose another run.dir (model.init can name this run's exported model)"
-    if refused := [line for key, line in changes.items() if _defines_run(key)]:
+    if refused := [line for key, line in changes.items() if defines_run(key)]:
         raise UserError("\n".join([f"{run_dir} was trained with other settings; {remedy}:", *refused]))
     dataset = Dataset(settings.data, settings.run.seed, run.data_version)
     if dataset.fingerprint != run.data_fingerprint:
@@ -73,13 +73,13 @@ def plan_session(settings: Settings) -> Session:
     return Session(run.model_copy(update={"settings": values, "steps": steps}), checkpoint, told)
 
 
-def _defines_run(key: str) -> bool:
+def defines_run(key: str) -> bool:
     section, _, name = key.partition(".")
     is_data = section == "data" and name not in DataSettings.READING
     return is_data or section == "model" or key in ("run.seed", "train.global_batch")
 
 
-def _changes(old: dict[str, dict[str, Any]], new: dict[str, dict[str, Any]]) -> dict[str, str]:
+def changed_settings(old: dict[str, dict[str, Any]], new: dict[str, dict[str, Any]]) -> dict[str, str]:
     # A setting that is newer than the checkpoint had its default then.
     defaults = Settings().model_dump(mode="json")
     return {

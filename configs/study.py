@@ -1,0 +1,86 @@
+"""The study file: which models are trained on which splits, and how each is scored."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+
+from wamkit.configs import storage
+from wamkit.configs.base import Frozen, Several, Share, Text
+from wamkit.configs.errors import UserError, suggest
+from wamkit.configs.evaluation import EvalSettings
+from wamkit.configs.load import PRESETS, beside, read_yaml, validate
+
+STUDIES = PRESETS / "studies"
+Paradigm = Literal["latent", "explicit", "simple"]
+# These become the names of folders.
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,59}$")]
+# `full:` with nothing after it is null to YAML.
+Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
+
+
+class Test(EvalSettings):
+    """The options of one `wam eval`."""
+
+    benchmark: Literal["metaworld", "libero", "libero-plus", "robotwin"]
+
+
+class Recording(Frozen):
+    tasks: Annotated[Several[Text], Field(min_length=1)]
+    demos: PositiveInt
+
+
+class Ablations(Frozen):
+    """Each value is a row, on the first seed."""
+
+    columns: Annotated[Several[Name], Field(min_length=1)]
+    video_steps: Several[PositiveInt] = ()  # of the explicit model, when it acts
+    p: Several[Share] = ()  # of a simple model
+    future: Several[Literal["zeros", "queries"]] = ()
+
+
+class Study(Frozen):
+    title: Text
+    config: Text = "tiny"
+    settings: Options = {}  # noqa: RUF012 (pydantic copies it)
+    record: Recording | None = None  # Meta-World demos to make, if no data is given
+    paradigms: Annotated[Several[Paradigm], Field(min_length=1)] = ("latent", "explicit", "simple")
+    seeds: Annotated[Several[NonNegativeInt], Field(min_length=1, max_length=100)] = (0,)
+    splits: Annotated[dict[Name, Options], Field(min_length=1, max_length=100)]
+    eval: Options = {}  # noqa: RUF012
+    # A column pools its splits' models, each scored with these options on top of `eval`.
+    columns: Annotated[dict[Name, Annotated[dict[Name, Options], Field(min_length=1)]], Field(min_length=1)]
+    ablations: Ablations | None = None
+    # Success in percent, by paradigm and column, for where the paper's setting is the same.
+    paper: dict[Paradigm, dict[Name, Annotated[float, Field(ge=0, le=100)]]] = {}  # noqa: RUF012
+
+    def test(self, column: str, split: str) -> Test:
+        return validate(Test, self.eval | self.columns[column][split], f"columns.{column}.{split}")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for column, splits in self.columns.items():
+            _require_known("split", list(splits), list(self.splits), f"columns.{column}")
+        if unused := [split for split in self.splits if not any(split in used for used in self.columns.values())]:
+            raise ValueError(f"no column scores the split {unused[0]}; add one, or remove the split")
+        _require_known("column", self.ablations.columns if self.ablations else (), list(self.columns), "ablations")
+        _require_known("column", [name for row in self.paper.values() for name in row], list(self.columns), "paper")
+        lists = {"paradigms": self.paradigms, "seeds": self.seeds} | dict(self.ablations or {})
+        if repeated := [key for key, values in lists.items() if len(set(values)) < len(values)]:
+            raise ValueError(f"{repeated[0]} names a value twice")
+        return self
+
+
+def _require_known(kind: str, names: Sequence[str], known: Sequence[str], where: str) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{where} names the {kind} {name}, which the study lacks; {suggest(name, known)}")
+
+
+def load_study(name: str) -> Study:
+    shipped = {path.stem: str(path) for path in sorted(STUDIES.glob("*.yaml"))}
+    url = shipped.get(name) or storage.absolute(name)
+    if not storage.exists(url):
+        raise UserError(f"{name} is neither a file nor a study of wamkit's; {suggest(name, shipped)}")
+    study = validate(Study, {"title": url.rpartition("/")[2].rsplit(".", 1)[0]} | read_yaml(url), name)
+    return study.model_copy(update={"config": beside(url, study.config)})

@@ -1,0 +1,142 @@
+"""`wam study STUDY [DATA] --out URL`: prepares once, trains and scores every cell, and writes the report."""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+
+from wamkit.configs import storage
+from wamkit.configs.errors import UserError, some, suggest
+from wamkit.configs.settings import Settings
+from wamkit.configs.signals import INTERRUPTED
+from wamkit.configs.study import load_study
+from wamkit.data_prep.prepare import checked_plan
+from wamkit.data_prep.shards import latest
+from wamkit.launchers.arguments import add_cluster, cluster_of, overrides_of, positionals_of
+from wamkit.launchers.commands.eval import BENCHMARKS
+from wamkit.launchers.commands.run import holds_shards
+from wamkit.launchers.fresh import run_fresh
+from wamkit.launchers.local import run_processes
+from wamkit.launchers.studying import Work, queue, refuse_if_queued, run_share
+from wamkit.pipeline.study.folder import StudyFolder
+from wamkit.pipeline.study.plan import plan_study, read_plan, shared_settings
+
+STEPS = ("prepare", "train", "eval", "timing", "report")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("words", nargs="*", metavar="STUDY | DATA | KEY=VALUE", help="metaworld, libero, robotwin or a study file")
+    option("--out", required=True, metavar="URL", help="the study's folder; run again, the study continues")
+    option("--only", type=_steps, default=STEPS, metavar="A,B", help=f"some of {', '.join(STEPS)}")
+    option("--parallel", type=int, default=1, metavar="N", help="runs at once on this machine's CPUs (default: 1)")
+    option("--read", metavar="DIR", help="for RoboTwin, which plays its own episodes: its eval_result folder")
+    add_cluster(parser)
+    parser.set_defaults(takes_positionals=True)
+    parser.epilog = "DATA is sources to prepare, or one set of shards. Settings hold for every run."
+
+
+def _steps(text: str) -> list[str]:
+    for step in (steps := [step.strip() for step in text.split(",")]):
+        if step not in STEPS:
+            raise argparse.ArgumentTypeError(f"unknown step {step}; {suggest(step, STEPS)}")
+    return steps
+
+
+def run(args: argparse.Namespace) -> int:
+    out, works = storage.absolute(args.out), bool({"prepare", "train", "eval"} & set(args.only))
+    if args.parallel < 1 or (cluster_of(args) and (args.parallel > 1 or args.read or not works)):
+        raise UserError("--parallel is 1 or more; it, --read and a report alone are for this machine, not --cluster")
+    if works:
+        if not (words := positionals_of(args)):
+            raise UserError("name the study: metaworld, libero, robotwin or a file")
+        folder = StudyFolder(out, plan_study(load_study(words[0]), overrides_of(args)))
+        if not _work(folder, words[1:], args):
+            return INTERRUPTED
+        if args.cluster:
+            return 0
+    elif plan := read_plan(out):
+        folder = StudyFolder(out, plan)
+    else:
+        raise UserError(f"{args.out} holds no study")
+    return _finish(folder, args.only)
+
+
+def _work(folder: StudyFolder, data: list[str], args: argparse.Namespace) -> bool:
+    """Whether it was not stopped."""
+    study = folder.plan.study
+    shared = shared_settings(study, folder.plan.overrides)
+    shards = storage.absolute(shared.data.shards or folder.at("shards"))
+    if len(data) == 1 and not shared.data.shards and holds_shards(data[0]):
+        shards = storage.absolute(data.pop())
+    folder.check_settings(shards)
+    _check_tests(folder, "eval" in args.only)
+    if args.cluster:
+        refuse_if_queued(folder)
+    if not data and not latest(shards):
+        if not study.record:
+            raise UserError(f"give the demos, or their shards, after the study's name; {shards} has none")
+        if not _record(folder, args.dry_run):
+            return False
+        data = [folder.at("demos")]
+    if data and not checked_plan(data, shards, shared.prepare).new:
+        data = []
+    if data and (started := folder.started()):
+        raise UserError(f"{folder.at(started[0])} began without some of this data; give a new --out")
+    if not data:
+        folder.check_data(shards)
+    if not args.dry_run:
+        folder.commit()
+
+    work = Work(folder, shards, "train" in args.only, "eval" in args.only, args.read)
+    if args.cluster:
+        queue(work, args.cluster, shared, data, args.dry_run)
+        return True
+    if data:
+        if not _succeeds(["prepare", f"--out={shards}", *data], shared):
+            return False
+        folder.check_data(shards)
+    return run_processes(partial(run_share, work), args.parallel)
+
+
+def _check_tests(folder: StudyFolder, will_play: bool) -> None:
+    """A wrong task or a missing simulator should show now, not after the training."""
+    study = folder.plan.study
+    for column, splits in study.columns.items():
+        for test in (study.test(column, split) for split in splits):
+            if will_play and test.benchmark in BENCHMARKS:
+                BENCHMARKS[test.benchmark](test).episodes()
+
+
+def _record(folder: StudyFolder, dry_run: bool) -> bool:
+    recording, demos = folder.plan.study.record, folder.at("demos")
+    assert recording is not None
+    if storage.exists(storage.join(demos, "meta/info.json")):
+        return True
+    if dry_run:
+        raise UserError("the demos are recorded on this machine first; run with --only prepare and no --cluster")
+    folder.commit()
+    storage.remove(demos)  # what an interrupted recording left
+    return _succeeds(["record", f"--out={demos}", f"--demos={recording.demos}", "--tasks", *recording.tasks])
+
+
+def _succeeds(words: Sequence[str], settings: Settings | None = None) -> bool:
+    """False if it was stopped."""
+    if (status := run_fresh(words, settings)) not in (0, INTERRUPTED):
+        raise UserError(f"the study cannot go on, since `wam {words[0]}` failed")
+    return status == 0
+
+
+def _finish(folder: StudyFolder, steps: Sequence[str]) -> int:
+    if "timing" in steps:
+        from wamkit.pipeline.study.timing import time_models
+
+        time_models(folder)
+    if "report" in steps:
+        from wamkit.pipeline.study.report import write_report
+
+        print(write_report(folder))
+    missing = [run for run in folder.runs if "train" in steps and not folder.has_model(run)]
+    missing += [cell.folder for run in folder.runs if "eval" in steps for cell in folder.unscored(run)]
+    if missing:
+        raise UserError(f"not finished: {some(missing, 3)}; see the messages above, then run this again")
+    return 0

@@ -1,0 +1,106 @@
+"""The steps of a study as `wam` commands, run on this machine or queued on Slurm."""
+
+import logging
+import subprocess
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from wamkit.configs import storage
+from wamkit.configs.errors import UserError, some
+from wamkit.configs.settings import Settings
+from wamkit.configs.signals import INTERRUPTED
+from wamkit.launchers import stages
+from wamkit.launchers.arguments import as_words
+from wamkit.launchers.fresh import run_fresh
+from wamkit.launchers.slurm import Chain, Stage
+from wamkit.pipeline.study.folder import StudyFolder
+from wamkit.pipeline.study.plan import Cell
+
+log = logging.getLogger(__name__)
+
+VIDEOS = 2  # of each evaluation
+
+
+class Work(NamedTuple):
+    folder: StudyFolder
+    shards: str
+    trains: bool
+    evaluates: bool
+    robotwin: str | None  # its eval_result folder
+
+    def settings(self, run: str) -> Settings:
+        return self.folder.plan.settings(self.folder.runs[run][0], self.folder.url, self.shards)
+
+    def evaluations(self, run: str) -> dict[Cell, dict[str, object]]:
+        """The options of each `wam eval` that is left."""
+        left: dict[Cell, dict[str, object]] = {}
+        for cell in self.folder.unscored(run) if self.evaluates else []:
+            options = self.folder.plan.options(cell) | {"out": self.folder.at(cell.folder)}
+            options |= {"video_steps": cell.video_steps}
+            if options["benchmark"] != "robotwin":
+                left[cell] = {"videos": VIDEOS} | options
+            elif self.robotwin:
+                left[cell] = options | {"read": self.robotwin}
+        return left
+
+
+def run_share(work: Work, index: int, count: int) -> bool:
+    """Whether it was not stopped. What fails is left, so that one run that diverges does not hold up the rest."""
+    folder = work.folder
+    for run in list(folder.runs)[index::count]:
+        if work.trains and not folder.has_model(run):
+            log.info("\n== %s", run)
+            if run_fresh(["run"], work.settings(run)) == INTERRUPTED:
+                return False
+        for cell, options in work.evaluations(run).items() if folder.has_model(run) else []:
+            log.info("\n== %s", cell.folder)
+            if run_fresh(["eval", folder.model(run), *as_words(options)]) == INTERRUPTED:
+                return False
+    return True
+
+
+def queue(work: Work, cluster: str, shared: Settings, sources: Sequence[str], dry_run: bool) -> None:
+    """A chain for each run, all after the one that prepares, and then the report, whatever became of them."""
+    folder, first, chains = work.folder, stages.new_chain(cluster, shared), []
+    coming = stages.add_prepare(first, sources, work.shards) if sources else None
+    for run in folder.runs:
+        chain = stages.new_chain(cluster, work.settings(run))
+        if work.trains and not folder.has_model(run):
+            stages.add_train(chain, coming)
+            chain.stages.append(Stage("export", [["export", f"--out={folder.model(run)}", folder.at(run)]]))
+        if (chain.stages or folder.has_model(run)) and (left := work.evaluations(run)):
+            stages.add_evals(chain, folder.model(run), list(left.values()))
+        chains += [chain] if chain.stages else []
+    last, words = stages.new_chain(cluster, shared), ["study", f"--out={folder.url}"]
+    last.stages.append(Stage("report", [[*words, "--only=timing,report"]], gpus=min(last.cluster.gpus, 1)))
+    if dry_run:
+        print("\n".join(chain.script() for chain in [first, *chains, last]))
+        return
+    _submit(first, chains, last, folder.at("jobs.json"))
+    print(f"Queued {len(chains)} runs. The report will be {folder.at('report.html')}")
+
+
+def _submit(first: Chain, chains: list[Chain], last: Chain, record: str) -> None:
+    """All or none."""
+    try:
+        if first.stages:
+            print(first.submit())
+        for chain in chains:
+            print(chain.submit(f"afterok:{first.jobs[-1]}" if first.jobs else None))
+        ends = [chain.jobs[-1] for chain in (first, *chains) if chain.jobs]
+        print(last.submit(":".join(["afterany", *ends]) if ends else None))
+        storage.write_manifest(record, "jobs", 1, {"jobs": [job for c in (first, *chains, last) for job in c.jobs]})
+    except BaseException:
+        for chain in (last, *chains, first):
+            chain.cancel()
+        raise
+
+
+def refuse_if_queued(folder: StudyFolder) -> None:
+    if not storage.exists(record := folder.at("jobs.json")):
+        return
+    live = subprocess.run(["squeue", "-h", "-o", "%F"], capture_output=True, text=True)
+    if live.returncode:
+        raise UserError(f"squeue cannot say whether this study is still queued: {live.stderr.strip()}")
+    if jobs := [job for job in storage.read_manifest(record, "jobs", 1)["jobs"] if job in live.stdout.split()]:
+        raise UserError(f"this study is still queued as {some(jobs)}; wait, or scancel the jobs in {record}")

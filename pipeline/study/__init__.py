@@ -1,0 +1,1 @@
+"""A study: its runs and evaluations, their scores, and the report."""

@@ -7,14 +7,13 @@ from pathlib import Path
 import ftfy
 import torch
 from diffusers import AutoencoderKLWan
-from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d
 from torch import Tensor
-from torch.nn.functional import conv2d
 from transformers import AutoTokenizer, UMT5EncoderModel
 
+from wamkit.data_prep.encoders import wan_frames
 from wamkit.data_prep.encoders.base import TEXT_DTYPE, TextEncoder, VideoEncoder, to_pixels
 
-GPU_BATCH_PIXELS = 16 * 224 * 448  # of one frame of each video in a batch; a CPU gains nothing from batches
+GPU_BATCH_PIXELS = 8 * 224 * 448  # of one frame of each video in a batch; a CPU gains nothing from batches
 GPU_BATCH_PROMPTS = 64
 
 
@@ -23,16 +22,13 @@ class WanCodec(VideoEncoder):
         super().__init__(device)
         vae = AutoencoderKLWan.from_pretrained(folder / "vae", torch_dtype=self.dtype, use_safetensors=True)
         self.vae = vae.to(device).requires_grad_(False)
-        for module in self.vae.encoder.modules():
-            if isinstance(module, WanCausalConv3d):
-                _shorten_first_frame(module)
+        wan_frames.lay_out(self.vae.encoder)
         self.mean = torch.tensor(vae.config.latents_mean, device=device).view(-1, 1, 1, 1)
         self.std = torch.tensor(vae.config.latents_std, device=device).view(-1, 1, 1, 1)
 
     def encode(self, video: Tensor) -> Tensor:
-        scaled = (video.to(self.device).contiguous() / 127.5 - 1).to(self.dtype)
-        latents = self.vae.encode(scaled).latent_dist.mode()
-        return ((latents - self.mean) / self.std).to(self.dtype)
+        latents = wan_frames.encode(self.vae, video.to(self.device)).movedim(4, 1)
+        return ((latents - self.mean) / self.std).to(self.dtype).contiguous()
 
     def encode_windows(self, frames: Tensor, windows: Tensor) -> Tensor:
         # A frame crosses to the GPU once, not once for each of its nine windows.
@@ -43,20 +39,6 @@ class WanCodec(VideoEncoder):
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         return to_pixels(self.vae.decode((latents.to(self.device) * self.std + self.mean).to(self.dtype)).sample)
-
-
-def _shorten_first_frame(conv: WanCausalConv3d) -> None:
-    """On a first frame, all of a causal convolution's time taps but the last see zeros: it is a 2-D convolution."""
-    general = conv.forward
-    last_tap = conv.weight[:, :, -1].contiguous(memory_format=torch.channels_last)
-    padding = (conv.kernel_size[1] // 2, conv.kernel_size[2] // 2)
-
-    def forward(x: Tensor, cache_x: Tensor | None = None) -> Tensor:
-        if cache_x is None and x.shape[2] == 1:
-            return conv2d(x[:, :, 0], last_tap, conv.bias, conv.stride[1:], padding).unsqueeze(2)
-        return general(x, cache_x)
-
-    conv.forward = forward
 
 
 class Umt5(TextEncoder):

@@ -21,6 +21,7 @@ from wamkit.configs.base import Frozen
 from wamkit.configs.errors import UserError
 from wamkit.configs.hub import Snapshot, hub_name
 from wamkit.configs.load import validate
+from wamkit.configs.model import Architecture
 from wamkit.configs.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ WEIGHTS = r"model-[0-9a-f]{8}-\d{5}-of-\d{5}\.safetensors"
 FILE_BYTES = 1_000_000_000  # a file is held in memory while it is written
 
 Precision = Literal["fp32", "bf16"]
+ActingPrecision = Literal[Precision, "fp8"]  # FP8 is made from the stored weights as they are loaded
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -54,9 +56,18 @@ class Config(Frozen):
     weights_hash: str  # SHA-256 of the tensors' names and bytes, whatever files they are in
     files: list[Annotated[str, Field(pattern=r"^model[\w.-]*\.safetensors$")]]
 
-    def identity(self, precision: Precision | None, clip: bool) -> dict[str, str]:
+    def acting_spec(self, video_steps: int | None) -> ModelSpec:
+        """The stored one, or with another number of video passes for each chunk."""
+        stored = self.spec.architecture
+        if video_steps in (None, stored.row.video_steps):
+            return self.spec
+        changed = validate(Architecture, stored.model_dump() | {"video_steps": video_steps})
+        return self.spec.model_copy(update={"architecture": changed})
+
+    def identity(self, precision: ActingPrecision | None, clip: bool, video_steps: int | None = None) -> dict[str, str]:
         """For results. The same weights act otherwise with other shifts, statistics or precision, so the id has all."""
-        acting = [self.weights_hash, self.spec.model_dump(exclude_defaults=True), precision or self.precision, clip]
+        spec = self.acting_spec(video_steps).model_dump(exclude_defaults=True)
+        acting = [self.weights_hash, spec, precision or self.precision, clip]
         digest = hashlib.sha256(json.dumps(acting, sort_keys=True).encode()).hexdigest()
         return {"weights_hash": self.weights_hash, "model_id": f"wam-{digest[:12]}"}
 

@@ -38,7 +38,7 @@ def identify(model: Model, preset: Preset) -> dict[str, Any]:
         from wamkit.checkpoints.folder import read_model
 
         config = read_model(model.source, model.loading["revision"]).config
-        return config.identity(model.loading["precision"], model.loading["clip"])
+        return config.identity(model.loading["precision"], model.loading["clip"], model.loading["video_steps"])
     if any(model.loading.values()):
         raise UserError("a server has loaded its model already; give the loading options to `wam serve`")
     with closing(RemotePolicy(model.source)) as remote:

@@ -2,8 +2,10 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
+from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
@@ -11,23 +13,26 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from wamkit.checkpoints.folder import DTYPES, Precision, read_model
+from wamkit.checkpoints.folder import DTYPES, ActingPrecision, read_model
 from wamkit.configs.errors import UserError, some
 from wamkit.configs.spec import HORIZON, LATENT_CHANNELS, LATENT_FRAMES, ModelSpec
 from wamkit.data_prep.encoders import load_text_encoder, load_video_encoder
 from wamkit.data_prep.encoders.base import TextEncoder, VideoEncoder
+from wamkit.data_prep.encoders.tiny import TinyCodec
 from wamkit.data_prep.images import tile_images
+from wamkit.pipeline.acting.chunk import Chunk, Given
+from wamkit.pipeline.acting.fp8 import quantize
+from wamkit.pipeline.acting.graphs import Graphs, Recorder
+from wamkit.pipeline.acting.instructions import Instructions
 from wamkit.pipeline.device import choose_device, if_out_of_memory
-from wamkit.pipeline.model.batch import Conditions, pack_text, to_device
 from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.model.network import WorldActionModel
-from wamkit.pipeline.model.sampler import Sample, sample
 from wamkit.pipeline.model.weights import load_weights
 from wamkit.pipeline.scaling import Scaler
 
 log = logging.getLogger(__name__)
 
-CACHED_INSTRUCTIONS = 256  # at most 1 MB each
+CACHED_INSTRUCTIONS = 256  # embeddings of at most 1 MB each; fewer are kept as keys and values
 MAX_INSTRUCTION = 10_000  # characters; the model reads about 500
 
 
@@ -48,14 +53,40 @@ class Request(NamedTuple):
 
 
 class Policy:
+    """Threads may share one, and take turns. It takes the model and encoders over: leave their weights as they are."""
+
     def __init__(
-        self, spec: ModelSpec, model: WorldActionModel, video: VideoEncoder, text: TextEncoder, clip: bool = False
+        self,
+        spec: ModelSpec,
+        model: WorldActionModel,
+        video: VideoEncoder,
+        text: TextEncoder,
+        clip: bool = False,
+        *,
+        compile: bool = True,
+        fp8: bool = False,
     ) -> None:
-        self.spec, self.model, self.video, self.text, self.clip = spec, model, video, text, clip
+        self.spec, self.model, self.video, self.text, self.clip = spec, model.requires_grad_(False), video, text, clip
         self.device = next(model.parameters()).device
         self._states = Scaler(spec.scaling.state, spec.scaling.mode)
         self._actions = Scaler(spec.scaling.action, spec.scaling.mode)
         self._embed = lru_cache(CACHED_INSTRUCTIONS)(self._embed_anew)
+        self._turn = Lock()
+        # The tiny codec works on the host, where no graph can follow.
+        self._encodes_ahead = isinstance(video, TinyCodec)
+        with self._acting():
+            if fp8:
+                quantize(model)
+            self.chunk = Chunk(
+                model, spec.inputs.latent_size, spec.inputs.text_len, None if self._encodes_ahead else video
+            )
+        self._instructions = Instructions(lambda instruction: self.chunk.read(self._embed(instruction)))
+        self.graphs: Graphs | None = None
+        if compile and self.device.type == "cuda":
+            compile_blocks(model)
+            if not self._encodes_ahead:
+                video.encode = torch.compile(video.encode, dynamic=False)  # type: ignore[method-assign]
+            self.graphs = Graphs(self.chunk, Recorder(self.device))
 
     @classmethod
     def from_pretrained(
@@ -65,33 +96,47 @@ class Policy:
         *,
         device: str | torch.device | None = None,
         text_device: str | torch.device | None = None,
-        precision: Precision | None = None,
+        precision: ActingPrecision | None = None,
+        video_steps: int | None = None,
         encoders: str | os.PathLike[str] | None = None,
         clip: bool = False,
         compile: bool = True,
     ) -> "Policy":
         """Loads a folder, URL or Hub name, by default to a GPU if there is one and in the stored precision.
 
-        `encoders` is a folder that stands in for the encoders' Hub name. `clip` holds actions to the range seen in
-        training. `compile` applies on a GPU.
+        `video_steps` replaces the stored number of video passes. `encoders` is a folder that stands in for the
+        encoders' Hub name. `clip` holds actions to the range seen in training. `compile` applies on a GPU.
         """
         folder, device = read_model(source, revision), choose_device(device)
-        if precision not in (None, *DTYPES):
-            raise UserError(f"precision={precision!r} is neither fp32 nor bf16")
-        inputs, stand_in = folder.spec.inputs, os.fspath(encoders) if encoders else None
-        text_device, dtype = choose_device(text_device or device), DTYPES[precision or folder.config.precision]
+        if precision not in (None, *DTYPES, "fp8"):
+            raise UserError(f"precision={precision!r} is not fp32, bf16 or fp8")
+        if fp8 := precision == "fp8":
+            from wamkit.pipeline.model.fp8 import require_fp8
+
+            require_fp8("precision=fp8", device)
+        spec, stand_in = folder.config.acting_spec(video_steps), os.fspath(encoders) if encoders else None
+        text_device = choose_device(text_device or device)
+        dtype = DTYPES["bf16" if fp8 else precision or folder.config.precision]
         with if_out_of_memory('text_device="cpu" (--text-device cpu) keeps the 11 GB text encoder off it'):
-            video = load_video_encoder(inputs.encoders, device, stand_in)
-            text = load_text_encoder(inputs, text_device, stand_in)
-            model = load_weights(WorldActionModel.on_meta(folder.spec), folder.tensors(), device, dtype, str(source))
-        model.requires_grad_(False)
-        if compile and device.type == "cuda":
-            compile_blocks(model)
-        return cls(folder.spec, model, video, text, clip)
+            video = load_video_encoder(spec.inputs.encoders, device, stand_in)
+            text = load_text_encoder(spec.inputs, text_device, stand_in)
+            model = load_weights(WorldActionModel.on_meta(spec), folder.tensors(), device, dtype, str(source))
+            return cls(spec, model, video, text, clip, compile=compile, fp8=fp8)
 
     @property
     def cameras(self) -> list[str]:
         return [tile.camera for tile in self.spec.inputs.tiles]
+
+    def warm_up(self, max_batch: int = 1) -> None:
+        """Compiles and captures all that batches up to this size need on a GPU. Otherwise the first call does."""
+        if not isinstance(max_batch, int) or max_batch < 1:
+            raise UserError(f"max_batch should be a whole number from 1, not {max_batch!r:.40}")
+        if self.graphs:
+            image = torch.zeros(3, *self.spec.inputs.image_size, dtype=torch.uint8)
+            with self._acting():
+                example = self._given([Request(image, torch.zeros(self.spec.inputs.state_dim), "", 0)])
+                self.graphs.capture(example, max_batch)
+                self.chunk.read(torch.zeros(1, self.spec.inputs.text_dim))
 
     def act(
         self, images: Mapping[str, ArrayLike], state: ArrayLike | None, instruction: str, seed: int | None = None
@@ -107,10 +152,14 @@ class Policy:
         self, images: Mapping[str, ArrayLike], state: ArrayLike | None, instruction: str, seed: int | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The actions of `act`, and the tiled cameras at steps 0, 4, …, 32 as uint8 [9, height, width, 3]."""
-        result = self._sample([self.prepare(Observation(images, state, instruction, seed))], imagine=True)
-        assert result.latents is not None
-        video = self.video.decode(result.latents)[0].permute(1, 2, 3, 0)
-        return require_finite(self._restore(result.actions))[0], video.cpu().numpy()
+        request = self.prepare(Observation(images, state, instruction, seed))
+        with self._acting():
+            result = self.chunk.run(
+                self._given([request], imagine=True), [self._instructions[instruction]], imagine=True
+            )
+            assert result.latents is not None
+            video = self.video.decode(result.latents)[0].permute(1, 2, 3, 0)
+            return require_finite(self._restore(result.actions))[0], video.cpu().numpy()
 
     def prepare(self, observation: Observation) -> Request:
         images, state, instruction, seed = observation
@@ -131,35 +180,30 @@ class Policy:
         """The actions of a batch. Pass each chunk through `require_finite` before a robot gets it."""
         if not requests:
             return np.empty((0, HORIZON, self.spec.inputs.action_dim), np.float32)
-        padded = list(requests) + [requests[0]] * (self.batch_size(len(requests)) - len(requests))
-        return self._restore(self._sample(padded).actions[: len(requests)])
+        with self._acting():
+            given, texts = self._given(requests), [self._instructions[request.instruction] for request in requests]
+            return self._restore(self.graphs.run(given, texts) if self.graphs else self.chunk.run(given, texts).actions)
 
-    def batch_size(self, count: int) -> int:
-        """That which `count` requests run at. A GPU compiles for each size, so there it is a power of two."""
-        return 1 << (count - 1).bit_length() if self.device.type == "cuda" else count
+    @contextmanager
+    def _acting(self) -> Iterator[None]:
+        # Inference mode spares a CPU much bookkeeping. A graph has none to spare.
+        with self._turn, torch.inference_mode(self.device.type == "cpu"), torch.no_grad():
+            yield
 
-    @torch.no_grad()
-    def _sample(self, requests: Sequence[Request], imagine: bool = False) -> Sample:
-        images, states, instructions, seeds = zip(*requests, strict=True)
-        distinct = {instruction: row for row, instruction in enumerate(dict.fromkeys(instructions))}
-        which = [distinct[instruction] for instruction in instructions]
-        text = pack_text([self._embed(instruction) for instruction in distinct], which, self.spec.inputs.text_len)
-        has_state = torch.full((len(requests),), self.spec.inputs.state_dim > 0)
-        conditions = to_device(Conditions(*text, torch.stack(states), has_state), self.device)
-        current = self.video.encode(torch.stack(images)[:, :, None])
-        # Drawn while a GPU is busy with the frame.
-        video_noise, action_noise = (
-            torch.stack(kind).to(self.device) for kind in zip(*map(self.noise, seeds), strict=True)
+    def _given(self, requests: Sequence[Request], imagine: bool = False) -> Given:
+        images, states, _, seeds = zip(*requests, strict=True)
+        frames, future = torch.stack(images)[:, :, None], imagine or self.model.sees_future
+        noises = zip(*(self.noise(seed, future) for seed in seeds), strict=True)
+        return Given(
+            self.video.encode(frames) if self._encodes_ahead else frames, torch.stack(states), *map(torch.stack, noises)
         )
-        return sample(self.model, current, conditions, video_noise, action_noise, imagine)
 
-    def noise(self, seed: int | None) -> tuple[Tensor, Tensor]:
+    def noise(self, seed: int | None, future: bool = True) -> tuple[Tensor, Tensor]:
         """Of the future and of the actions. It depends on the seed alone, so on neither batch nor device."""
         generator = np.random.Generator(np.random.SFC64(seed))
         action = generator.standard_normal((HORIZON, self.spec.inputs.action_dim), np.float32)
-        video = generator.standard_normal(
-            (LATENT_CHANNELS, LATENT_FRAMES - 1, *self.spec.inputs.latent_size), np.float32
-        )
+        frames = LATENT_FRAMES - 1 if future else 0
+        video = generator.standard_normal((LATENT_CHANNELS, frames, *self.spec.inputs.latent_size), np.float32)
         return torch.from_numpy(video), torch.from_numpy(action)
 
     def _embed_anew(self, instruction: str) -> Tensor:

@@ -75,7 +75,8 @@ def test_the_video_expert_equals_diffusers_on_a_single_frame(wan):
     ours = load_weights(WorldActionModel.on_meta(WAN_SPEC), started(folder, WAN_SPEC)[0], CPU, torch.float32, "Wan")
     latents, text = torch.randn(2, 48, 1, 6, 10), torch.randn(2, 7, 64)
     context = Context(text.flatten(0, 1), torch.arange(14).view(2, 7))
-    got, _ = ours.video(latents, torch.zeros(2), ours.video.read(context), predict_from=0)
+    timing = ours.video.timing(torch.zeros(2), latents.shape)
+    got, _ = ours.video(latents, timing, ours.video.read(context), predict_from=0)
     want = theirs(latents, torch.zeros(2), text).sample
     assert (got - want).norm() <= 2e-5 * want.norm()
 

@@ -11,6 +11,7 @@ from support import DATA
 
 from wamkit.checkpoints.released import read_released
 from wamkit.configs.model import Architecture
+from wamkit.pipeline.acting.chunk import Chunk, Given
 from wamkit.pipeline.model.batch import Batch, Conditions, Noise, pack_text
 from wamkit.pipeline.model.flow import LossWeight
 from wamkit.pipeline.model.initial import ROBOT_WEIGHTS, resize_weight
@@ -95,13 +96,25 @@ def test_velocities_losses_and_gradients(paradigm):
         assert_near(norm, GRAD_NORMS[paradigm][name], name)
 
 
-@pytest.mark.parametrize("case", SAMPLING)
-def test_sampling(case):
-    model = oracle_model(**SAMPLING[case])
+def as_in_validation(model, imagine):
     batch, noise = oracle_batch()
-    inputs = (model, batch.latents[:, :, :1], batch.conditions, noise.video, noise.action[:, 0])
-    imagined = sample(*inputs, imagine=True)
-    got = {"actions": sample(*inputs).actions} | ({"latents": imagined.latents} if case == "explicit" else {})
+    return sample(model, batch.latents[:, :, :1], batch.conditions, noise.video, noise.action[:, 0], imagine)
+
+
+@torch.inference_mode()
+def as_in_a_policy(model, imagine):
+    chunk = Chunk(model, SHAPE["latent"][1:], SHAPE["text_len"])
+    texts = [chunk.read(text[:length]) for text, length in zip(GIVEN["text"], GIVEN["text_length"], strict=True)]
+    given = Given(GIVEN["latents"][:, :, :1], GIVEN["state"], GIVEN["video_noise"][:, :, 1:], GIVEN["action_noise"])
+    return chunk.run(given, texts, imagine)
+
+
+@pytest.mark.parametrize("run", [as_in_validation, as_in_a_policy])
+@pytest.mark.parametrize("case", SAMPLING)
+def test_sampling(case, run):
+    model = oracle_model(**SAMPLING[case])
+    imagined = run(model, imagine=True)
+    got = {"actions": run(model, imagine=False).actions} | ({"latents": imagined.latents} if case == "explicit" else {})
     assert_all_near(got, f"sample.{case}.")
     assert_near(imagined.actions, EXPECTED[f"sample.{case}.actions"], "imagining changed the actions")
 

@@ -29,16 +29,13 @@ def test_importing_the_package_loads_nothing():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("paradigm", ["simple", "explicit", "latent"])
-def test_a_seed_gives_the_same_actions_alone_and_in_a_batch(tmp_path, paradigm, padded):
+def test_a_seed_gives_the_same_actions_alone_and_in_a_batch(tmp_path, paradigm):
     policy = Policy.from_pretrained(make_model(tmp_path, make_spec(paradigm=paradigm)))
     observations = [observe(SPEC, seed) for seed in range(7)]
     alone = np.stack([policy.act(**observation) for observation in observations])
     assert alone.dtype == np.float32 and alone.shape == (7, 32, 7)
     assert np.array_equal(alone[0], policy.act(**GOOD))
-    if padded:  # as on a GPU
-        policy.batch_size = lambda count: 8
     np.testing.assert_allclose(policy.act_batch([Observation(**each) for each in observations]), alone, atol=1e-5)
 
 
@@ -94,9 +91,8 @@ def test_bad_input_is_named(model, change, message):
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
-def test_actions_that_are_not_finite_are_never_returned(model, fault):
-    policy = Policy.from_pretrained(model, clip=True)
-    policy.model.architecture = SPEC.architecture.model_copy(update={"action_steps": 1})
+def test_actions_that_are_not_finite_are_never_returned(tmp_path, fault):
+    policy = Policy.from_pretrained(make_model(tmp_path, make_spec(action_steps=1)), clip=True)
     policy.model.action.head.bias[0] = fault
     with pytest.raises(UserError, match="not finite"):
         policy.act(**GOOD)

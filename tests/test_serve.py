@@ -27,7 +27,7 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.serve import ServeSettings
 from wamkit.launchers.cli import main
 from wamkit.pipeline import Policy
-from wamkit.pipeline.model.sampler import sample
+from wamkit.pipeline.model.sampler import denoise
 from wamkit.pipeline.serving import wire
 from wamkit.pipeline.serving.batcher import Batcher
 from wamkit.pipeline.serving.client import RemotePolicy
@@ -202,9 +202,9 @@ def test_a_red_frame_gives_the_same_latent_through_prepare_the_policy_and_the_se
 
     def latent(act):
         """That which the sampler is given."""
-        with patch("wamkit.pipeline.policy.sample", wraps=sample) as sampler:
+        with patch("wamkit.pipeline.acting.chunk.denoise", wraps=denoise) as sampler:
             act({"cam_high": red}, state, "go")
-        return sampler.call_args.args[1][0].to(prepared.dtype)
+        return sampler.call_args.args[3][0].to(prepared.dtype)
 
     assert torch.equal(latent(policy.act), prepared)
     for preset in ("plain", "aloha"):

@@ -19,13 +19,15 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--revision", help="of a Hub model: a branch, tag or commit")
     group.add_argument("--device", help="(default: cuda if there is one)")
     group.add_argument("--text-device", metavar="DEVICE", help="cpu keeps the 11 GB text encoder off the GPU")
-    group.add_argument("--precision", choices=["fp32", "bf16"], help="(default: as stored)")
+    group.add_argument("--precision", choices=["fp32", "bf16", "fp8"], help="(default: as stored)")
+    group.add_argument("--video-steps", type=int, metavar="N", help="video passes for each chunk (default: as stored)")
     group.add_argument("--encoders", metavar="DIR", help="a folder that stands in for the encoders' Hub name")
     group.add_argument("--clip", action="store_true", help="hold actions to the range seen in training")
 
 
 def loading_of(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: vars(args)[name] for name in ("revision", "device", "text_device", "precision", "encoders", "clip")}
+    names = ("revision", "device", "text_device", "precision", "video_steps", "encoders", "clip")
+    return {name: vars(args)[name] for name in names}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
 
     config = read_model(args.model, args.revision).config
     server = Server(config.spec, settings, os.environ.get(API_KEY))
-    server.metadata |= config.identity(args.precision, args.clip)
+    server.metadata |= config.identity(args.precision, args.clip, args.video_steps)
     with server.running(Policy.from_pretrained(args.model, **loading_of(args))), suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         print(f"Serving at {server.url}", flush=True)

@@ -21,6 +21,18 @@ class Context(NamedTuple):
     positions: Tensor  # [B, L + 1] into `rows`
 
 
+class Timing(NamedTuple):
+    """What an expert makes of its tokens' times and places. Without gradients, B may be 1 for a whole batch."""
+
+    embedding: Tensor  # [B, G, D]
+    vectors: Tensor  # [B, G, 6, D]
+    rotation: Tensor
+
+    def rows(self) -> list["Timing"]:
+        pairs = zip(self.embedding.split(1), self.vectors.split(1), strict=True)
+        return [Timing(*pair, self.rotation) for pair in pairs]
+
+
 class Expert(nn.Module):
     def __init__(self, a: Architecture, width: int, ffn: int, text_dim: int) -> None:
         super().__init__()
@@ -39,18 +51,18 @@ class Expert(nn.Module):
         for reader in self.readers:
             yield reader(rows, context.positions)
 
-    def embed_time(self, tau: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def embed_time(self, tau: Tensor) -> tuple[Tensor, Tensor]:
         """τ [...] → the embedding [..., D] and the blocks' six vectors [..., 6, D]."""
         # Angles reach 1000, where float32 would keep only four decimals.
         angles = (1000 * tau).double()[..., None] * frequencies(self.freq_dim // 2, tau.device)
+        dtype = next(self.time_embedding.parameters()).dtype
         embedding = self.time_embedding(torch.cat([angles.cos(), angles.sin()], -1).to(dtype))
         return embedding, self.time_projection(embedding).unflatten(-1, (6, -1))
 
     def run_blocks(
         self,
         x: Tensor,
-        time: Tensor,
-        rotation: Tensor,
+        timing: Timing,
         context: Iterable[KeysValues],
         video: Sequence[KeysValues] | None = None,
         skip: int = 0,
@@ -60,7 +72,9 @@ class Expert(nn.Module):
         for layer, (block, text) in enumerate(zip(self.blocks, context, strict=True)):
             run = partial(checkpoint, block, use_reentrant=False) if recompute else block
             is_last = layer == len(self.blocks) - 1
-            x, own = run(x, time, rotation, text, video[layer] if video else None, skip if is_last else 0)
+            x, own = run(
+                x, timing.vectors, timing.rotation, text, video[layer] if video else None, skip if is_last else 0
+            )
             memory.append(own)
         return x, memory
 
@@ -93,18 +107,23 @@ class VideoExpert(Expert):
         self.patch_embedding = PatchEmbedding(LATENT_CHANNELS, a.width, (1, PATCH, PATCH), (1, PATCH, PATCH))
         self.head = VideoHead(a.width)
 
+    def timing(self, tau: Tensor, shape: Sequence[int]) -> Timing:
+        """For latents whose `shape` ends in T, H, W, with the future at τ [B]."""
+        frames, height, width = shape[-3:]
+        # A sample has one time for each frame, not one for each token.
+        times = self.embed_time(F.pad(tau[:, None].expand(-1, frames - 1), (1, 0)))
+        grid = (frames, height // PATCH, width // PATCH)
+        return Timing(*times, rotation_table(grid, self.sizes.head_dim, tau.device))
+
     def forward(
-        self, latents: Tensor, tau: Tensor, context: Iterable[KeysValues], predict_from: int
+        self, latents: Tensor, timing: Timing, context: Iterable[KeysValues], predict_from: int
     ) -> tuple[Tensor, list[KeysValues]]:
         """The velocity of latent frames `predict_from`…, and every layer's keys and values. Frame 0 is clean."""
-        _, _, frames, height, width = latents.shape
-        grid = (frames, height // PATCH, width // PATCH)
-        x = self.patch_embedding(latents)
-        # A sample has one time for each frame, not one for each token.
-        embedding, time = self.embed_time(F.pad(tau[:, None].expand(-1, frames - 1), (1, 0)), x.dtype)
-        rotation = rotation_table(grid, self.sizes.head_dim, x.device)
-        x, memory = self.run_blocks(x, time, rotation, context, skip=predict_from)
-        return self.head(x, embedding[:, predict_from:], grid[1]).float(), memory
+        _, _, frames, height, _ = latents.shape
+        x, memory = self.run_blocks(self.patch_embedding(latents), timing, context, skip=predict_from)
+        if predict_from == frames:
+            return latents[:, :, frames:], memory
+        return self.head(x, timing.embedding[:, predict_from:], height // PATCH).float(), memory
 
 
 class ActionExpert(Expert):
@@ -113,14 +132,17 @@ class ActionExpert(Expert):
         self.action_encoder = nn.Linear(action_dim, a.action_width)
         self.head = nn.Linear(a.action_width, action_dim)
 
+    def timing(self, tau: Tensor, length: int) -> Timing:
+        """For chunks of `length` actions, at τ [B, M]."""
+        rotation = rotation_table([length], self.sizes.head_dim, tau.device)
+        return Timing(*self.embed_time(tau), rotation.repeat(1, tau.shape[1], 1, 1))
+
     def forward(
-        self, actions: Tensor, tau: Tensor, context: Iterable[KeysValues], video: Sequence[KeysValues]
+        self, actions: Tensor, timing: Timing, context: Iterable[KeysValues], video: Sequence[KeysValues]
     ) -> Tensor:
-        """The velocity of `actions` [B, M, K, A], at τ [B, M]."""
+        """The velocity of `actions` [B, M, K, A]."""
         x = self.action_encoder(actions.to(self.action_encoder.weight.dtype))
-        _, time = self.embed_time(tau, x.dtype)
-        rotation = rotation_table(x.shape[2:3], self.sizes.head_dim, x.device).repeat(1, x.shape[1], 1, 1)
-        x, _ = self.run_blocks(x, time, rotation, context, video)
+        x, _ = self.run_blocks(x, timing, context, video)
         return self.head(x).float()
 
 
@@ -165,22 +187,29 @@ class WorldActionModel(nn.Module):
             rows = torch.cat([rows, self.proprio_encoder(conditions.state.to(dtype))])
         return Context(rows, torch.cat([conditions.text_index, state_row[:, None]], 1))
 
+    def read(self, context: Context) -> list[KeysValues]:
+        """The context's keys and values for each video layer, and then for each action layer."""
+        return [*self.video.read(context), *self.action.read(context)]
+
     def seen_by_actions(self, memory: list[KeysValues], frames: int) -> list[KeysValues]:
         return memory if self.sees_future else [layer.first(layer.keys.shape[1] // frames) for layer in memory]
 
-    def read_filled(self, latents: Tensor, context: Iterable[KeysValues]) -> list[KeysValues]:
+    def read_filled(self, latents: Tensor, at_one: Timing, context: Iterable[KeysValues]) -> list[KeysValues]:
         """The keys and values of a pass at τ = 1, with zeros or learned queries in place of the future."""
         future = torch.zeros_like(latents[:, :, 1:])
         filled = torch.cat([latents[:, :, :1], self.future_queries(future) if self.future_queries else future], 2)
-        return self.video(filled, filled.new_ones(len(filled)), context, predict_from=filled.shape[2])[1]
+        return self.video(filled, at_one, context, predict_from=filled.shape[2])[1]
 
     def forward(
         self, latents: Tensor, actions: Tensor, tau_video: Tensor, tau_action: Tensor, conditions: Conditions
     ) -> tuple[Tensor, Tensor]:
         """The velocities of the future frames [B, C, T - 1, H, W] and of the actions [B, M, K, A]."""
         context = self.context(conditions)
-        video_velocity, memory = self.video(latents, tau_video, self.video.read(context), predict_from=1)
+        timing = self.video.timing(tau_video, latents.shape)
+        video_velocity, memory = self.video(latents, timing, self.video.read(context), predict_from=1)
         if self.architecture.future != "noise":
-            memory = self.read_filled(latents, self.video.read(context))
+            at_one = self.video.timing(torch.ones_like(tau_video), latents.shape)
+            memory = self.read_filled(latents, at_one, self.video.read(context))
         memory = self.seen_by_actions(memory, latents.shape[2])
-        return video_velocity, self.action(actions, tau_action, self.action.read(context), memory)
+        timing = self.action.timing(tau_action, actions.shape[2])
+        return video_velocity, self.action(actions, timing, self.action.read(context), memory)

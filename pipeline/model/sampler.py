@@ -1,18 +1,106 @@
 """The one sampler of all paradigms."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from wamkit.pipeline.model.attention import KeysValues
 from wamkit.pipeline.model.batch import Conditions
 from wamkit.pipeline.model.flow import sampling_times
-from wamkit.pipeline.model.network import WorldActionModel
+from wamkit.pipeline.model.network import Timing, WorldActionModel
 
 
 class Sample(NamedTuple):
     actions: Tensor  # [B, K, A], normalised
     latents: Tensor | None  # [B, C, T, H, W]: the current frame and the imagined future, if asked for
+
+
+class Step(NamedTuple):
+    timing: Timing
+    length: float  # the change in τ
+
+
+class Schedule(NamedTuple):
+    """Each expert's Euler steps. They depend on the weights and shapes alone, so a policy makes them once."""
+
+    video: list[Step]
+    action: list[Step]
+    imagine: bool  # go on to denoise the whole future, which leaves the actions as they are
+
+    @classmethod
+    def of(
+        cls, model: WorldActionModel, future_shape: Sequence[int], horizon: int, imagine: bool, device: torch.device
+    ) -> "Schedule":
+        a = model.architecture
+        future, height, width = future_shape[-3:]
+        shape = (1 + future if model.sees_future or imagine else 1, height, width)
+        video, action = (sampling_times(a.action_steps, shift) for shift in (a.video_shift, a.action_shift))
+        passes = a.action_steps if imagine else a.row.video_steps
+        return cls(
+            _steps(video, model.video.timing(_levels(video[:passes], device), shape)),
+            _steps(action, model.action.timing(_levels(action[:-1], device)[:, None], horizon)),
+            imagine,
+        )
+
+
+def _levels(times: list[float], device: torch.device) -> Tensor:
+    # Copying a list to a GPU would wait for it.
+    return torch.stack([torch.full((), time, device=device) for time in times])
+
+
+def _steps(times: list[float], timing: Timing) -> list[Step]:
+    return [Step(row, times[k + 1] - times[k]) for k, row in enumerate(timing.rows())]
+
+
+class WithRoom(KeysValues):
+    """A layer's video keys and values, with room behind them where each step writes the actions' own.
+
+    Joining the two anew would copy ten times as much, in every layer of every step.
+    """
+
+    def before_each(self, own: KeysValues, groups: int) -> KeysValues:
+        for whole, tail in zip(self, own, strict=True):
+            whole[:, -tail.shape[1] :] = tail
+        return KeysValues(*self)
+
+
+def _with_room(memory: list[KeysValues], horizon: int) -> list[KeysValues]:
+    return [WithRoom(*(F.pad(tensor, (0, 0, 0, 0, 0, horizon)) for tensor in layer)) for layer in memory]
+
+
+def denoise(
+    model: WorldActionModel,
+    schedule: Schedule,
+    context: Sequence[KeysValues],
+    current: Tensor,
+    video_noise: Tensor,
+    action_noise: Tensor,
+) -> Sample:
+    """Euler steps from the noise, given the `current` frame [B, C, 1, H, W] and the `context` of `model.read`.
+
+    The video expert runs during the first `video_steps` steps; later steps reuse its last keys and values.
+    """
+    a = model.architecture
+    video_context, action_context = context[: a.layers], context[a.layers :]
+    latents, actions = current.float(), action_noise[:, None]
+    if model.sees_future or schedule.imagine:
+        latents = torch.cat([latents, video_noise], 2)
+    frames, horizon, video_steps = latents.shape[2], actions.shape[2], a.row.video_steps
+    if a.future != "noise":
+        seen, video_steps = _with_room(model.read_filled(latents, schedule.video[0].timing, video_context), horizon), 0
+    for k, step in enumerate(schedule.action):
+        if k < video_steps or schedule.imagine:
+            advance = k + 1 < video_steps or schedule.imagine
+            velocity, memory = model.video(latents, schedule.video[k].timing, video_context, 1 if advance else frames)
+            if k < video_steps:
+                seen = _with_room(model.seen_by_actions(memory, frames), horizon)
+            if advance:
+                latents[:, :, 1:].add_(velocity, alpha=schedule.video[k].length)
+        actions = actions.add(model.action(actions, step.timing, action_context, seen), alpha=step.length)
+    return Sample(actions[:, 0], latents if schedule.imagine else None)
 
 
 @torch.no_grad()
@@ -24,34 +112,6 @@ def sample(
     action_noise: Tensor,
     imagine: bool = False,
 ) -> Sample:
-    """Euler steps from the noise, given the `current` frame [B, C, 1, H, W].
-
-    The video expert runs during the first `video_steps` steps; later steps reuse its last keys and values.
-    `imagine` goes on to denoise the whole future, which leaves the actions as they are.
-    """
-    a = model.architecture
-    video_steps = a.row.video_steps
-    video_times = sampling_times(a.action_steps, a.video_shift)
-    action_times = sampling_times(a.action_steps, a.action_shift)
-    context = model.context(conditions)
-    video_context, action_context = list(model.video.read(context)), list(model.action.read(context))
-
-    latents, actions = current.float(), action_noise[:, None]
-    if model.sees_future or imagine:
-        latents = torch.cat([latents, video_noise], 2)
-    frames = latents.shape[2]
-    if a.future != "noise":
-        seen, video_steps = model.read_filled(latents, video_context), 0
-    for step in range(a.action_steps):
-        if step < video_steps or imagine:
-            advance = step + 1 < video_steps or imagine
-            tau = actions.new_full(actions.shape[:1], video_times[step])
-            velocity, memory = model.video(latents, tau, video_context, predict_from=1 if advance else frames)
-            if step < video_steps:
-                seen = model.seen_by_actions(memory, frames)
-            if advance:
-                latents[:, :, 1:] += (video_times[step + 1] - video_times[step]) * velocity
-        tau = actions.new_full(actions.shape[:2], action_times[step])
-        velocity = model.action(actions, tau, action_context, seen)
-        actions = actions + (action_times[step + 1] - action_times[step]) * velocity
-    return Sample(actions[:, 0], latents if imagine else None)
+    """`denoise` with nothing kept from one call to the next, for weights that are still changing."""
+    schedule = Schedule.of(model, video_noise.shape, action_noise.shape[1], imagine, current.device)
+    return denoise(model, schedule, model.read(model.context(conditions)), current, video_noise, action_noise)

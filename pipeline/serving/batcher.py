@@ -73,10 +73,8 @@ class Batcher:
         spec = self.policy.spec
         images = {tile.camera: np.zeros((tile.height, tile.width, 3), np.uint8) for tile in spec.inputs.tiles}
         observation = Observation(images, spec.scaling.state.mean, self.adapter.settings.prompt or "warm up", 0)
-        # Only a GPU has anything to prepare for each batch size.
-        largest = self.max_batch if self.policy.device.type == "cuda" else 1
-        for size in sorted({self.policy.batch_size(count + 1) for count in range(largest)}):
-            self.policy.act_batch([observation] * size)
+        self.policy.warm_up(self.max_batch)
+        self.policy.act_batch([observation])
 
     def _answer(self, jobs: Sequence[Job]) -> None:
         start, requests = time.perf_counter(), []

@@ -1,13 +1,15 @@
 """The RoboTwin policy module, under the calls that RoboTwin's script/eval_policy.py makes, and its results."""
 
 import json
+import re
 import runpy
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from made_models import make_model, make_spec
-from support import ROOT
+from made_studies import small_study
+from support import ROOT, wam
 
 from wamkit.checkpoints.folder import read_model
 from wamkit.configs.serve import ServeSettings
@@ -103,3 +105,14 @@ def test_results_are_read_and_gaps_and_doubles_are_named(served, tmp_path, capsy
     }
     leave("place_fan", "demo_clean", 0.5, time="2027-01-03 09:00:00")
     assert "two results of one task" in read()
+
+
+def test_a_study_waits_for_robotwins_results_and_takes_a_columns_tasks(tmp_path, small_shards):
+    columns = {"held-out": {"full": {"tasks": "place_fan"}}}
+    study, out = small_study(tmp_path, eval={"benchmark": "robotwin"}, columns=columns), tmp_path / "out"
+    words = ["study", study, small_shards, f"--out={out}", "--only=train,eval,report"]
+    name = re.search(r"seed-0/model, as (wam-\w+)", wam(*words, status=1).stderr)[1]
+    for task, rate in {"lift_pot": 1.0, "place_fan": 0.29}.items():
+        (folder := tmp_path / "eval_result" / task / "wamkit_policy/demo_clean" / name / "now").mkdir(parents=True)
+        (folder / "_result.txt").write_text(f"Instruction Type: unseen\n\n{rate}")
+    assert "29% (21% to 39%)" in wam(*words, f"--read={tmp_path / 'eval_result'}").stdout

@@ -1,6 +1,8 @@
 """`wam study STUDY [DATA] --out URL`: prepares once, trains and scores every cell, and writes the report."""
 
 import argparse
+import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -14,11 +16,14 @@ from wamkit.data_prep.shards import latest
 from wamkit.launchers.arguments import add_cluster, cluster_of, overrides_of, positionals_of
 from wamkit.launchers.commands.eval import BENCHMARKS
 from wamkit.launchers.commands.run import holds_shards
+from wamkit.launchers.evaluating import Model, identify
 from wamkit.launchers.fresh import run_fresh
 from wamkit.launchers.local import run_processes
 from wamkit.launchers.studying import Work, queue, refuse_if_queued, run_share
 from wamkit.pipeline.study.folder import StudyFolder
 from wamkit.pipeline.study.plan import plan_study, read_plan, shared_settings
+
+log = logging.getLogger(__name__)
 
 STEPS = ("prepare", "train", "eval", "timing", "report")
 
@@ -73,7 +78,7 @@ def _work(folder: StudyFolder, data: list[str], args: argparse.Namespace) -> boo
     if args.cluster:
         refuse_if_queued(folder)
     if not data and not latest(shards):
-        if not study.record:
+        if not study.record or folder.started():
             raise UserError(f"give the demos, or their shards, after the study's name; {shards} has none")
         if not _record(folder, args.dry_run):
             return False
@@ -137,6 +142,17 @@ def _finish(folder: StudyFolder, steps: Sequence[str]) -> int:
         print(write_report(folder))
     missing = [run for run in folder.runs if "train" in steps and not folder.has_model(run)]
     missing += [cell.folder for run in folder.runs if "eval" in steps for cell in folder.unscored(run)]
+    if "eval" in steps:
+        _ask_for_robotwin(folder)
     if missing:
         raise UserError(f"not finished: {some(missing, 3)}; see the messages above, then run this again")
     return 0
+
+
+def _ask_for_robotwin(folder: StudyFolder) -> None:
+    for run in filter(folder.has_model, folder.runs):
+        cells = [cell for cell in folder.unscored(run) if folder.plan.options(cell)["benchmark"] == "robotwin"]
+        for steps in dict.fromkeys(cell.video_steps for cell in cells):
+            name = identify(Model(folder.model(run), defaultdict(bool, video_steps=steps)), "plain")["model_id"]
+            option = f" --video-steps {steps}" if steps else ""
+            log.warning("To play in RoboTwin, and then --read: %s%s, as %s", folder.model(run), option, name)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from wamkit.configs import storage
-from wamkit.pipeline.bench.shapes import measure
+from wamkit.pipeline.bench.measure import measure
 from wamkit.pipeline.policy import Policy
 from wamkit.pipeline.study.folder import StudyFolder
 

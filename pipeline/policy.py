@@ -26,6 +26,7 @@ from wamkit.pipeline.acting.graphs import Graphs, Recorder
 from wamkit.pipeline.acting.instructions import Instructions
 from wamkit.pipeline.device import choose_device, if_out_of_memory
 from wamkit.pipeline.model.compile import compile_blocks
+from wamkit.pipeline.model.fp8 import require_fp8
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import load_weights
 from wamkit.pipeline.scaling import Scaler
@@ -111,8 +112,8 @@ class Policy:
         if precision not in (None, *DTYPES, "fp8"):
             raise UserError(f"precision={precision!r} is not fp32, bf16 or fp8")
         if fp8 := precision == "fp8":
-            from wamkit.pipeline.model.fp8 import require_fp8
-
+            if device.type != "cuda":
+                raise UserError("precision=fp8 needs a GPU with FP8 units (Ada, Hopper or later); use fp32 on a CPU")
             require_fp8("precision=fp8", device)
         spec, stand_in = folder.config.acting_spec(video_steps), os.fspath(encoders) if encoders else None
         text_device = choose_device(text_device or device)

@@ -28,6 +28,7 @@ class Schedule(NamedTuple):
 
     video: list[Step]
     action: list[Step]
+    video_steps: int  # the passes that the actions read
     imagine: bool  # go on to denoise the whole future, which leaves the actions as they are
 
     @classmethod
@@ -42,6 +43,7 @@ class Schedule(NamedTuple):
         return cls(
             _steps(video, model.video.timing(_levels(video[:passes], device), shape)),
             _steps(action, model.action.timing(_levels(action[:-1], device)[:, None], horizon)),
+            a.row.video_steps,
             imagine,
         )
 
@@ -88,7 +90,7 @@ def denoise(
     latents, actions = current.float(), action_noise[:, None]
     if model.sees_future or schedule.imagine:
         latents = torch.cat([latents, video_noise], 2)
-    frames, horizon, video_steps = latents.shape[2], actions.shape[2], a.row.video_steps
+    frames, horizon, video_steps = latents.shape[2], actions.shape[2], schedule.video_steps
     if a.future != "noise":
         seen, video_steps = _with_room(model.read_filled(latents, schedule.video[0].timing, video_context), horizon), 0
     for k, step in enumerate(schedule.action):

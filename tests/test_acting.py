@@ -1,0 +1,234 @@
+"""The policy's fast path against the plain sampler. `make gpu-check` runs the tests that need a GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from made_models import make_model, make_spec, observe, random_weights
+from torch._dynamo.testing import CompileCounter
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from wan_folders import TEXT_DIM, make_wan_encoders
+
+from wamkit.checkpoints.folder import read_model
+from wamkit.configs.errors import UserError
+from wamkit.data_prep.encoders import identify_encoders, load_text_encoder, load_video_encoder
+from wamkit.launchers.cli import main
+from wamkit.pipeline import Observation, Policy
+from wamkit.pipeline.acting import instructions
+from wamkit.pipeline.acting.graphs import Graphs
+from wamkit.pipeline.model.batch import Conditions, pack_text
+from wamkit.pipeline.model.compile import compile_blocks
+from wamkit.pipeline.model.network import WorldActionModel
+from wamkit.pipeline.model.sampler import sample
+from wamkit.pipeline.model.weights import load_weights
+
+SPEC = make_spec()
+WIDE = make_spec(layers=3, head_dim=128, width=256, ffn=512, action_width=128, action_ffn=256, action_steps=10)
+SCENES = [Observation(**observe(SPEC, seed)) for seed in range(7)]
+KINDS = {
+    "simple": {},
+    "latent": {"paradigm": "latent"},
+    "explicit": {"paradigm": "explicit"},
+    "zeros": {"future": "zeros"},
+    "queries": {"future": "queries"},
+    "no state": {"state_dim": 0},
+}
+
+
+def gpu(test):
+    return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")(test))
+
+
+def policy_of(spec, device="cpu", dtype=torch.float32, encoders=None, **options):
+    model = load_weights(WorldActionModel.on_meta(spec), random_weights(spec), torch.device(device), dtype, "random")
+    video = load_video_encoder(spec.inputs.encoders, device, encoders)
+    return Policy(spec, model, video, load_text_encoder(spec.inputs, "cpu", encoders), **options)
+
+
+def distance(got, want):
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+class Tape:
+    """A CUDA graph's rules on a CPU: a replay repeats the operators on the same memory, and runs none of our code."""
+
+    def __init__(self):
+        self.captures = 0
+
+    def capture(self, work):
+        self.captures += 1
+        result, operators = work(), make_fx(lambda: work())()
+        return lambda: result.copy_(operators())
+
+
+def taped(policy):
+    policy.graphs = Graphs(policy.chunk, tape := Tape())
+    return tape
+
+
+@pytest.fixture(scope="module")
+def wan(tmp_path_factory):
+    folder = str(make_wan_encoders(tmp_path_factory.mktemp("wan")))
+    return make_spec(inputs={"encoders": identify_encoders(folder)[0], "text_dim": TEXT_DIM}), folder
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_is_kept_between_calls_changes_no_action(kind):
+    spec = make_spec(layers=2, **KINDS[kind])
+    policy, scenes = policy_of(spec), [Observation(**observe(spec, seed)) for seed in range(3)]
+    scenes[1] = scenes[1]._replace(instruction="so long that it leaves no padding " * 3)
+    images, states, texts, seeds = zip(*map(policy.prepare, scenes), strict=True)
+    text = pack_text(policy.text.embed(texts), range(3), spec.inputs.text_len)
+    conditions = Conditions(*text, torch.stack(states), torch.full((3,), kind != "no state"))
+    noise = map(torch.stack, zip(*map(policy.noise, seeds), strict=True))
+    plain = sample(policy.model, policy.video.encode(torch.stack(images)[:, :, None]), conditions, *noise)
+    want = 1 + 2 * plain.actions.numpy()
+    for _ in range(2):
+        np.testing.assert_allclose(policy.act_batch(scenes), want, atol=1e-5)
+    np.testing.assert_allclose(policy.imagine(*scenes[0])[0], want[0], atol=1e-5)
+    taped(policy)
+    np.testing.assert_allclose([policy.act(*scene) for scene in scenes], want, atol=1e-5)
+
+
+def test_a_known_instruction_leaves_only_the_state_to_be_read():
+    policy, calls = policy_of(SPEC), []
+    policy.act(*SCENES[0])
+    for expert in (policy.model.video, policy.model.action):
+        expert.readers[0].kv.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0])))
+        expert.time_projection.register_forward_pre_hook(lambda *_: calls.append("time"))
+    policy.model.video.head.register_forward_pre_hook(lambda *_: calls.append("video head"))
+    policy.act(*SCENES[1]._replace(instruction=SCENES[0].instruction))
+    assert calls == [1, 1]
+
+
+def test_the_cache_is_bounded_in_bytes_and_drops_the_longest_unused(monkeypatch):
+    monkeypatch.setattr(instructions, "CACHED_BYTES", 3)
+    read = []
+    cache = instructions.Instructions(lambda text: read.append(text) or torch.zeros(len(text), dtype=torch.uint8))
+    for text in ["a", "bb", "a", "c", "a", "bb", "dddd", "dddd"]:
+        assert len(cache[text]) == len(text) and cache.bytes <= 3
+    assert read == ["a", "bb", "c", "bb", "dddd", "dddd"]
+    # An entry holds no more memory than it is charged for.
+    entry = policy_of(SPEC).chunk.read(torch.ones(3, 64))
+    assert entry.untyped_storage().nbytes() == entry.nbytes == 2 * 2 * (3 + 1) * 64 * 4
+
+
+def test_after_warming_up_no_batch_size_or_instruction_captures_or_mixes_robots_up():
+    policy = policy_of(SPEC)
+    want, tape = policy.act_batch(SCENES), taped(policy)
+    policy.act(*SCENES[0])
+    policy.warm_up(5)
+    assert sorted(policy.graphs.sizes) == [1, 2, 4, 5]
+    for tensor in (policy.graphs.sizes[4].context, policy.graphs.sizes[4].given.state):
+        tensor.data.fill_(torch.nan)  # as a request that failed might leave them
+    parts = [slice(0, 3), slice(0, 7), slice(5, 7), slice(3, 4), slice(2, 5)] * 3
+    with ThreadPoolExecutor(4) as pool:
+        for part, got in zip(parts, pool.map(lambda part: policy.act_batch(SCENES[part]), parts), strict=True):
+            np.testing.assert_allclose(got, want[part], atol=1e-5)
+    assert tape.captures == 4
+    with pytest.raises(UserError, match="whole number from 1"):
+        policy.warm_up(0)
+
+
+def test_compiled_blocks_need_no_more_compiling_after_warming_up():
+    torch._dynamo.reset()
+    policy, counter = policy_of(SPEC), CompileCounter()
+    want = policy.act_batch(SCENES)
+    policy = policy_of(SPEC)
+    compile_blocks(policy.model, backend=counter, fullgraph=True)
+    taped(policy).capture = lambda work: (work(), work)[1]
+    policy.warm_up(2)
+    compiled = counter.frame_count
+    np.testing.assert_allclose(policy.act_batch(SCENES), want, atol=1e-5)
+    assert counter.frame_count == compiled > 0
+
+
+def test_the_chunk_traces_whole_from_pixels_and_once_for_all_instructions(wan):
+    torch._dynamo.reset()
+    policy, counter = policy_of(wan[0], encoders=wan[1]), CompileCounter()
+    want = [policy.act(*scene) for scene in SCENES[:3]]
+    tape = taped(policy)
+    np.testing.assert_allclose([policy.act(*scene) for scene in SCENES[:3]], want, atol=1e-5)
+    tape.capture = lambda work: torch.compile(lambda: work(), backend=counter, fullgraph=True)
+    policy.graphs.sizes.clear()
+    np.testing.assert_allclose([policy.act(*scene) for scene in SCENES[:3]], want, atol=1e-5)
+    assert counter.frame_count == 1
+
+
+def test_video_steps_replaces_the_stored_number_and_the_models_id(tmp_path):
+    stored, other = (
+        make_model(tmp_path / str(steps), make_spec(paradigm="explicit", video_steps=steps)) for steps in (None, 1)
+    )
+    got = Policy.from_pretrained(stored, video_steps=1).act(*SCENES[0])
+    assert np.array_equal(got, Policy.from_pretrained(other).act(*SCENES[0]))
+    assert not np.array_equal(got, Policy.from_pretrained(stored).act(*SCENES[0]))
+    identity = read_model(stored).config.identity
+    assert identity(None, False) == identity(None, False, 2) != identity(None, False, 1)
+    assert len({identity(precision, False)["model_id"] for precision in ("fp32", "bf16", "fp8")}) == 3
+    for steps, message in [(3, "exceeds model.action_steps=2"), (0, "greater than 0")]:
+        with pytest.raises(UserError, match=message):
+            Policy.from_pretrained(stored, video_steps=steps)
+
+
+def test_fp8_is_refused_on_a_cpu(tmp_path, capsys):
+    assert main(["serve", str(make_model(tmp_path)), "--port=0", "--device=cpu", "--precision=fp8"]) != 0
+    assert "precision=fp8 needs" in capsys.readouterr().err
+
+
+def test_fp8_emulated_on_a_cpu_is_near_float32_and_the_same_in_any_batch(monkeypatch):
+    api = pytest.importorskip("torchao.quantization.quant_api")
+    monkeypatch.setattr(api, "_check_hardware_support", lambda _: None)
+    spec = make_spec(layers=2)
+    want, policy = policy_of(spec).act_batch(SCENES[:3]), policy_of(spec, dtype=torch.bfloat16, fp8=True)
+    got = policy.act_batch(SCENES[:3])
+    assert policy.model.action.blocks[1].ffn[2].weight.qdata.dtype == torch.float8_e4m3fn
+    assert distance(policy_of(spec, dtype=torch.bfloat16).act_batch(SCENES[:3]), want) < distance(got, want) < 0.05
+    assert np.array_equal(policy.act_batch([SCENES[0], *SCENES[4:6]])[0], got[0])
+    with pytest.raises(UserError, match="widths that 16 divides, and this model has 40"):
+        policy_of(make_spec(ffn=40), dtype=torch.bfloat16, fp8=True)
+
+
+@gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cuda_graph_equals_the_eager_chunk(kind):
+    torch._dynamo.reset()
+    spec = make_spec(layers=2, **KINDS[kind])
+    scenes = [Observation(**observe(spec, seed)) for seed in range(7)]
+    want, policy = policy_of(spec, "cuda", compile=False).act_batch(scenes), policy_of(spec, "cuda")
+    policy.warm_up(4)
+    with torch.compiler.set_stance("fail_on_recompile"), ThreadPoolExecutor(1) as other:
+        for part in (slice(0, 1), slice(0, 7), slice(5, 7)):
+            assert distance(policy.act_batch(scenes[part]), want[part]) < 2e-5
+        assert distance(other.submit(policy.act, *scenes[0]).result(), want[0]) < 2e-5
+    assert sorted(policy.graphs.sizes) == [1, 2, 4]
+    assert distance(policy.imagine(*scenes[1])[0], want[1]) < 2e-5
+
+
+@gpu
+def test_the_bf16_graph_with_wans_vae_is_as_near_float32_as_plain_bf16(wan):
+    torch._dynamo.reset()
+    spec, folder = WIDE.model_copy(update={"inputs": wan[0].inputs}), wan[1]
+    want = policy_of(spec, encoders=folder).act_batch(SCENES)
+    with sdpa_kernel(SDPBackend.MATH):
+        plain = policy_of(spec, "cuda", torch.bfloat16, folder, compile=False).act_batch(SCENES)
+    policy = policy_of(spec, "cuda", torch.bfloat16, folder)
+    policy.warm_up(2)
+    assert distance(policy.act_batch(SCENES), want) <= 1.5 * distance(plain, want)
+
+
+@gpu
+def test_fp8_on_a_gpu_is_near_float32(tmp_path):
+    pytest.importorskip("torchao")
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    torch._dynamo.reset()
+    model = make_model(tmp_path, WIDE)
+    want = Policy.from_pretrained(model, device="cpu").act_batch(SCENES[:2])
+    errors = {
+        precision: distance(Policy.from_pretrained(model, precision=precision).act_batch(SCENES[:2]), want)
+        for precision in ("bf16", "fp8")
+    }
+    print("error of the actions against float32:", errors)
+    assert errors["bf16"] < errors["fp8"] < 0.05

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from threading import Lock
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,18 +13,19 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from wamkit.checkpoints.folder import DTYPES, ActingPrecision, read_model
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError
 from wamkit.configs.spec import HORIZON, LATENT_CHANNELS, LATENT_FRAMES, ModelSpec
 from wamkit.data_prep.encoders import load_text_encoder, load_video_encoder
 from wamkit.data_prep.encoders.base import TextEncoder, VideoEncoder
 from wamkit.data_prep.encoders.tiny import TinyCodec
-from wamkit.data_prep.images import tile_images
 from wamkit.pipeline.acting.chunk import Chunk, Given
 from wamkit.pipeline.acting.fp8 import quantize
 from wamkit.pipeline.acting.graphs import Graphs, Recorder
 from wamkit.pipeline.acting.instructions import Instructions
+from wamkit.pipeline.acting.observation import Observation, Request, make_request
+from wamkit.pipeline.compile_cache import compile_cache
 from wamkit.pipeline.device import choose_device, if_out_of_memory
-from wamkit.pipeline.model.compile import compile_blocks
+from wamkit.pipeline.model.compile import VARIANTS, compile_blocks
 from wamkit.pipeline.model.fp8 import require_fp8
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import load_weights
@@ -34,23 +34,7 @@ from wamkit.pipeline.scaling import Scaler
 log = logging.getLogger(__name__)
 
 CACHED_INSTRUCTIONS = 256  # embeddings of at most 1 MB each; fewer are kept as keys and values
-MAX_INSTRUCTION = 10_000  # characters; the model reads about 500
-
-
-class Observation(NamedTuple):
-    images: Mapping[str, ArrayLike]  # RGB, uint8 [height, width, 3] of any size; other cameras are ignored
-    state: ArrayLike | None  # in the robot's own units
-    instruction: str
-    seed: int | None = None  # None: new noise every time
-
-
-class Request(NamedTuple):
-    """An observation that has been checked and prepared, so it can no longer spoil a batch."""
-
-    image: Tensor  # uint8 [3, H, W]
-    state: Tensor  # [S], normalised
-    instruction: str
-    seed: int | None
+FIRST_BATCH = 8  # the most that a first call warms up for, since each size takes time and memory
 
 
 class Policy:
@@ -73,19 +57,18 @@ class Policy:
         self._actions = Scaler(spec.scaling.action, spec.scaling.mode)
         self._embed = lru_cache(CACHED_INSTRUCTIONS)(self._embed_anew)
         self._turn = Lock()
-        # The tiny codec works on the host, where no graph can follow.
-        self._encodes_ahead = isinstance(video, TinyCodec)
+        # The tiny codec works on the host, where no graph can follow, so it runs ahead of the chunk.
+        within = None if isinstance(video, TinyCodec) else video
         with self._acting():
             if fp8:
                 quantize(model)
-            self.chunk = Chunk(
-                model, spec.inputs.latent_size, spec.inputs.text_len, None if self._encodes_ahead else video
-            )
+            self.chunk = Chunk(model, spec.inputs.latent_size, spec.inputs.text_len, within)
+        self._precision = "fp8" if fp8 else str(self.chunk.dtype)
         self._instructions = Instructions(lambda instruction: self.chunk.read(self._embed(instruction)))
         self.graphs: Graphs | None = None
         if compile and self.device.type == "cuda":
             compile_blocks(model)
-            if not self._encodes_ahead:
+            if within:
                 video.encode = torch.compile(video.encode, dynamic=False)  # type: ignore[method-assign]
             self.graphs = Graphs(self.chunk, Recorder(self.device))
 
@@ -132,12 +115,16 @@ class Policy:
         """Compiles and captures all that batches up to this size need on a GPU. Otherwise the first call does."""
         if not isinstance(max_batch, int) or max_batch < 1:
             raise UserError(f"max_batch should be a whole number from 1, not {max_batch!r:.40}")
-        if self.graphs:
-            image = torch.zeros(3, *self.spec.inputs.image_size, dtype=torch.uint8)
-            with self._acting():
-                example = self._given([Request(image, torch.zeros(self.spec.inputs.state_dim), "", 0)])
-                self.graphs.capture(example, max_batch)
-                self.chunk.read(torch.zeros(1, self.spec.inputs.text_dim))
+        if self.graphs is None or max_batch <= self.graphs.largest:
+            return
+        inputs = self.spec.inputs
+        blank = Request(torch.zeros(3, *inputs.image_size, dtype=torch.uint8), torch.zeros(inputs.state_dim), "", 0)
+        shapes = [self.spec.architecture.model_dump(), inputs.latent_size, inputs.text_len, self._precision, max_batch]
+        # The limit belongs to a thread, and past its default the larger batches would run uncompiled.
+        limit = torch._dynamo.config.patch(recompile_limit=max(torch._dynamo.config.recompile_limit, VARIANTS))
+        with self._acting(), limit, compile_cache(self.device, "act", *shapes):
+            self.chunk.read(torch.zeros(1, inputs.text_dim))
+            self.graphs.capture(self._given([blank]), max_batch)
 
     def act(
         self, images: Mapping[str, ArrayLike], state: ArrayLike | None, instruction: str, seed: int | None = None
@@ -155,32 +142,23 @@ class Policy:
         """The actions of `act`, and the tiled cameras at steps 0, 4, …, 32 as uint8 [9, height, width, 3]."""
         request = self.prepare(Observation(images, state, instruction, seed))
         with self._acting():
-            result = self.chunk.run(
-                self._given([request], imagine=True), [self._instructions[instruction]], imagine=True
-            )
+            given = self._given([request], imagine=True)
+            result = self.chunk.run(given, [self._instructions[instruction]], imagine=True)
             assert result.latents is not None
             video = self.video.decode(result.latents)[0].permute(1, 2, 3, 0)
             return require_finite(self._restore(result.actions))[0], video.cpu().numpy()
 
     def prepare(self, observation: Observation) -> Request:
-        images, state, instruction, seed = observation
-        if not isinstance(images, Mapping):
-            raise UserError(f"images should be a dict with a frame for each of {some(self.cameras)}")
-        if missing := [camera for camera in self.cameras if camera not in images]:
-            raise UserError(f"no image for the camera {some(missing)}; got {some(images) or 'none'}")
-        if not isinstance(instruction, str) or len(instruction) > MAX_INSTRUCTION:
-            raise UserError(f"the instruction should be text of at most {MAX_INSTRUCTION:,} characters")
-        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
-            raise UserError(f"the seed should be a whole number from 0, not {seed!r:.40}")
-        image = tile_images({camera: _frame(camera, images[camera]) for camera in self.cameras}, self.spec.inputs.tiles)
-        normalised = self._states.normalize(_state(state, self.spec.inputs.state_dim))
-        self._embed(instruction)  # Into the cache now, so that text which the encoder fails on fails alone.
-        return Request(image, normalised, instruction, seed)
+        request = make_request(observation, self.spec.inputs, self._states)
+        self._embed(request.instruction)  # Into the cache now, so that text which the encoder fails on fails alone.
+        return request
 
     def run(self, requests: Sequence[Request]) -> np.ndarray:
         """The actions of a batch. Pass each chunk through `require_finite` before a robot gets it."""
         if not requests:
             return np.empty((0, HORIZON, self.spec.inputs.action_dim), np.float32)
+        if self.graphs and not self.graphs.largest:
+            self.warm_up(min(len(requests), FIRST_BATCH))
         with self._acting():
             given, texts = self._given(requests), [self._instructions[request.instruction] for request in requests]
             return self._restore(self.graphs.run(given, texts) if self.graphs else self.chunk.run(given, texts).actions)
@@ -195,9 +173,9 @@ class Policy:
         images, states, _, seeds = zip(*requests, strict=True)
         frames, future = torch.stack(images)[:, :, None], imagine or self.model.sees_future
         noises = zip(*(self.noise(seed, future) for seed in seeds), strict=True)
-        return Given(
-            self.video.encode(frames) if self._encodes_ahead else frames, torch.stack(states), *map(torch.stack, noises)
-        )
+        if self.chunk.video is None:
+            frames = self.video.encode(frames)
+        return Given(frames, torch.stack(states), *map(torch.stack, noises))
 
     def noise(self, seed: int | None, future: bool = True) -> tuple[Tensor, Tensor]:
         """Of the future and of the actions. It depends on the seed alone, so on neither batch nor device."""
@@ -231,24 +209,3 @@ def require_finite(actions: np.ndarray) -> np.ndarray:
     if not np.isfinite(actions).all():
         raise UserError("the model gave actions that are not finite, so none are returned; check its weights")
     return actions
-
-
-def _frame(camera: str, image: ArrayLike) -> np.ndarray:
-    frame = np.asarray(image)
-    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
-        raise UserError(f"{camera} should be RGB as uint8 [height, width, 3], not {frame.dtype} {list(frame.shape)}")
-    return frame
-
-
-def _state(state: ArrayLike | None, size: int) -> Tensor:
-    try:
-        # Shards hold float32, and a nearly constant value would magnify any other rounding.
-        with np.errstate(over="ignore"):
-            values = np.array([] if state is None else state, np.float32)
-    except (TypeError, ValueError):
-        raise UserError(f"the state should be {size} numbers") from None
-    if values.shape != (size,):
-        raise UserError(f"the state should be {size} values, not {'none' if state is None else list(values.shape)}")
-    if not np.isfinite(values).all():
-        raise UserError(f"the state is not finite at index {some(np.flatnonzero(~np.isfinite(values)))}")
-    return torch.from_numpy(values)

@@ -51,6 +51,13 @@ def distance(got, want):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
+def error(policy, want):
+    """Of the first scenes' actions, against how far the model moved them: random weights leave much of the noise."""
+    scenes = SCENES[: len(want)]
+    noise = 1 + 2 * np.stack([policy.noise(scene.seed)[1] for scene in scenes])
+    return float(distance(policy.act_batch(scenes) - noise, want - noise))
+
+
 class Tape:
     """A CUDA graph's rules on a CPU: a replay repeats the operators on the same memory, and runs none of our code."""
 
@@ -66,6 +73,12 @@ class Tape:
 def taped(policy):
     policy.graphs = Graphs(policy.chunk, tape := Tape())
     return tape
+
+
+@pytest.fixture(autouse=True)
+def own_compile_cache(monkeypatch, tmp_path_factory):
+    for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path_factory.getbasetemp() / name))
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +116,13 @@ def test_a_known_instruction_leaves_only_the_state_to_be_read():
     assert calls == [1, 1]
 
 
+def test_only_the_first_video_pass_runs_the_current_frame():
+    policy, tokens = policy_of(make_spec(paradigm="explicit", action_steps=3)), []
+    policy.model.video.blocks[0].register_forward_pre_hook(lambda _, x: tokens.append(x[0].shape[1:3].numel()))
+    policy.act(*SCENES[0])
+    assert tokens == [6, 4, 4]
+
+
 def test_the_cache_is_bounded_in_bytes_and_drops_the_longest_unused(monkeypatch):
     monkeypatch.setattr(instructions, "CACHED_BYTES", 3)
     read = []
@@ -134,12 +154,13 @@ def test_after_warming_up_no_batch_size_or_instruction_captures_or_mixes_robots_
 
 def test_compiled_blocks_need_no_more_compiling_after_warming_up():
     torch._dynamo.reset()
-    policy, counter = policy_of(SPEC), CompileCounter()
-    want = policy.act_batch(SCENES)
-    policy = policy_of(SPEC)
+    spec = make_spec(paradigm="explicit")
+    want, policy, counter = policy_of(spec).act_batch(SCENES), policy_of(spec), CompileCounter()
     compile_blocks(policy.model, backend=counter, fullgraph=True)
     taped(policy).capture = lambda work: (work(), work)[1]
-    policy.warm_up(2)
+    # Another thread starts with PyTorch's own limit, which is below the nine variants of a block.
+    with ThreadPoolExecutor(1) as other:
+        other.submit(policy.warm_up, 3).result()
     compiled = counter.frame_count
     np.testing.assert_allclose(policy.act_batch(SCENES), want, atol=1e-5)
     assert counter.frame_count == compiled > 0
@@ -180,12 +201,12 @@ def test_fp8_is_refused_on_a_cpu(tmp_path, capsys):
 def test_fp8_emulated_on_a_cpu_is_near_float32_and_the_same_in_any_batch(monkeypatch):
     api = pytest.importorskip("torchao.quantization.quant_api")
     monkeypatch.setattr(api, "_check_hardware_support", lambda _: None)
-    spec = make_spec(layers=2)
-    want, policy = policy_of(spec).act_batch(SCENES[:3]), policy_of(spec, dtype=torch.bfloat16, fp8=True)
-    got = policy.act_batch(SCENES[:3])
+    want, policy = policy_of(WIDE).act_batch(SCENES[:2]), policy_of(WIDE, dtype=torch.bfloat16, fp8=True)
     assert policy.model.action.blocks[1].ffn[2].weight.qdata.dtype == torch.float8_e4m3fn
-    assert distance(policy_of(spec, dtype=torch.bfloat16).act_batch(SCENES[:3]), want) < distance(got, want) < 0.05
-    assert np.array_equal(policy.act_batch([SCENES[0], *SCENES[4:6]])[0], got[0])
+    errors = {"bf16": error(policy_of(WIDE, dtype=torch.bfloat16), want), "fp8": error(policy, want)}
+    print("error of the actions against float32:", errors)
+    assert errors["bf16"] < errors["fp8"] < 0.05
+    assert np.array_equal(policy.act_batch(SCENES[:2])[0], policy.act_batch([SCENES[0], SCENES[5]])[0])
     with pytest.raises(UserError, match="widths that 16 divides, and this model has 40"):
         policy_of(make_spec(ffn=40), dtype=torch.bfloat16, fp8=True)
 
@@ -226,9 +247,6 @@ def test_fp8_on_a_gpu_is_near_float32(tmp_path):
     torch._dynamo.reset()
     model = make_model(tmp_path, WIDE)
     want = Policy.from_pretrained(model, device="cpu").act_batch(SCENES[:2])
-    errors = {
-        precision: distance(Policy.from_pretrained(model, precision=precision).act_batch(SCENES[:2]), want)
-        for precision in ("bf16", "fp8")
-    }
+    errors = {name: error(Policy.from_pretrained(model, precision=name), want) for name in ("bf16", "fp8")}
     print("error of the actions against float32:", errors)
     assert errors["bf16"] < errors["fp8"] < 0.05

@@ -176,12 +176,10 @@ def test_a_prompt_that_the_encoder_fails_on_spoils_no_other_in_its_batch(policy)
         assert isinstance(bad.exception(30), UserError)
 
 
-def test_the_serving_thread_may_compile_as_many_variants_as_the_loading_one(policy):
-    """Four batch sizes of three kinds of block are more than torch's default of 8."""
-    run, limits = policy.run, []
-    policy.run = lambda requests: limits.append(torch._dynamo.config.recompile_limit) or run(requests)
-    with torch._dynamo.config.patch(recompile_limit=33), serving(policy):
-        assert limits == [33]
+def test_every_batch_size_is_warmed_up_before_serving(policy):
+    policy.warm_up = Mock()
+    with serving(policy, max_batch=6):
+        policy.warm_up.assert_called_once_with(6)
 
 
 def test_a_batch_too_large_for_the_gpu_is_found_while_warming_up(policy):

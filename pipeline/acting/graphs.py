@@ -52,12 +52,14 @@ class Graphs:
         self._chunk, self._recorder = chunk, recorder
         self.sizes: dict[int, Captured] = {}
 
+    @property
+    def largest(self) -> int:
+        return max(self.sizes, default=0)
+
     def capture(self, example: Given, largest: int) -> None:
-        """For batches of 1, 2, 4, …, `largest` samples like those of `example`."""
+        """For batches of 1, 2, 4, …, `largest` samples like those of `example`. Graphs made before are kept."""
         chunk = self._chunk
         sizes = {min(1 << power, largest) for power in range(largest.bit_length() + 1)}
-        if largest <= max(self.sizes, default=0):
-            return
         context = chunk.empty_context(largest).zero_()
         # The largest first, since the others then fit in its working memory.
         for size in sorted(sizes - self.sizes.keys(), reverse=True):
@@ -70,11 +72,8 @@ class Graphs:
         return self._chunk(given, context).actions
 
     def run(self, given: Given, texts: Sequence[Tensor]) -> Tensor:
-        """The actions, on the CPU. Only a first call captures: later batches are cut or filled to fit."""
-        if not self.sizes:
-            self.capture(given, len(texts))
-        largest = max(self.sizes)
-        parts = (slice(start, start + largest) for start in range(0, len(texts), largest))
+        """The actions, on the CPU. It never captures: a batch is cut or filled to the sizes that there are."""
+        parts = (slice(start, start + self.largest) for start in range(0, len(texts), self.largest))
         return torch.cat([self._replay(Given(*(tensor[part] for tensor in given)), texts[part]) for part in parts])
 
     def _replay(self, given: Given, texts: Sequence[Tensor]) -> Tensor:

@@ -116,14 +116,42 @@ class VideoExpert(Expert):
         return Timing(*times, rotation_table(grid, self.sizes.head_dim, tau.device))
 
     def forward(
-        self, latents: Tensor, timing: Timing, context: Iterable[KeysValues], predict_from: int
+        self,
+        latents: Tensor,
+        timing: Timing,
+        context: Iterable[KeysValues],
+        predict_from: int,
+        earlier: Sequence[KeysValues] | None = None,
     ) -> tuple[Tensor, list[KeysValues]]:
-        """The velocity of latent frames `predict_from`…, and every layer's keys and values. Frame 0 is clean."""
+        """The velocity of latent frames `predict_from`…, and every layer's keys and values.
+
+        Frame 0 is clean and reads only itself, so its keys and values from an `earlier` pass need no second run.
+        """
         _, _, frames, height, _ = latents.shape
-        x, memory = self.run_blocks(self.patch_embedding(latents), timing, context, skip=predict_from)
+        if earlier is None:
+            x, memory = self.run_blocks(self.patch_embedding(latents), timing, context, skip=predict_from)
+        else:
+            x, memory = self._run_future(latents, timing, context, earlier, keys_only=predict_from == frames)
         if predict_from == frames:
             return latents[:, :, frames:], memory
         return self.head(x, timing.embedding[:, predict_from:], height // PATCH).float(), memory
+
+    def _run_future(
+        self,
+        latents: Tensor,
+        timing: Timing,
+        context: Iterable[KeysValues],
+        earlier: Sequence[KeysValues],
+        keys_only: bool,
+    ) -> tuple[Tensor, list[KeysValues]]:
+        """The future frames share a time, so they are one group that reads the current frame, as actions read video."""
+        x = self.patch_embedding(latents[:, :, 1:])
+        batch, _, size, width = x.shape
+        current = [layer.first(size) for layer in earlier]
+        timing = Timing(timing.embedding[:, 1:2], timing.vectors[:, 1:2], timing.rotation[:, size:])
+        x, own = self.run_blocks(x.view(batch, 1, -1, width), timing, context, current, skip=int(keys_only))
+        memory = [layer.before_each(future, 1) for layer, future in zip(current, own, strict=True)]
+        return x.view(batch, -1, size, width), memory
 
 
 class ActionExpert(Expert):

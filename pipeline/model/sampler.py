@@ -93,14 +93,16 @@ def denoise(
     frames, horizon, video_steps = latents.shape[2], actions.shape[2], schedule.video_steps
     if a.future != "noise":
         seen, video_steps = _with_room(model.read_filled(latents, schedule.video[0].timing, video_context), horizon), 0
+    memory = None
     for k, step in enumerate(schedule.action):
         if k < video_steps or schedule.imagine:
             advance = k + 1 < video_steps or schedule.imagine
-            velocity, memory = model.video(latents, schedule.video[k].timing, video_context, 1 if advance else frames)
+            timing, length = schedule.video[k]
+            velocity, memory = model.video(latents, timing, video_context, 1 if advance else frames, memory)
             if k < video_steps:
                 seen = _with_room(model.seen_by_actions(memory, frames), horizon)
             if advance:
-                latents[:, :, 1:].add_(velocity, alpha=schedule.video[k].length)
+                latents[:, :, 1:].add_(velocity, alpha=length)
         actions = actions.add(model.action(actions, step.timing, action_context, seen), alpha=step.length)
     return Sample(actions[:, 0], latents if schedule.imagine else None)
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from contextvars import copy_context
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, NamedTuple
@@ -42,8 +41,7 @@ class Batcher:
     def running(self) -> Iterator[None]:
         """Entered once the policy is warm."""
         warm: Future[None] = Future()
-        # torch.compile's settings belong to a context. At its default limit, the larger batches would run uncompiled.
-        thread = Thread(target=copy_context().run, args=[self._work, warm], daemon=True)
+        thread = Thread(target=self._work, args=[warm], daemon=True)
         thread.start()
         try:
             warm.result()

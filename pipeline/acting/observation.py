@@ -1,0 +1,69 @@
+"""What a robot sends, and its checks."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from wamkit.configs.errors import UserError, some
+from wamkit.configs.spec import Inputs
+from wamkit.data_prep.images import tile_images
+from wamkit.pipeline.scaling import Scaler
+
+MAX_INSTRUCTION = 10_000  # characters; the model reads about 500
+
+
+class Observation(NamedTuple):
+    images: Mapping[str, ArrayLike]  # RGB, uint8 [height, width, 3] of any size; other cameras are ignored
+    state: ArrayLike | None  # in the robot's own units
+    instruction: str
+    seed: int | None = None  # None: new noise every time
+
+
+class Request(NamedTuple):
+    """An observation that has been checked and prepared, so it can no longer spoil a batch."""
+
+    image: Tensor  # uint8 [3, H, W]
+    state: Tensor  # [S], normalised
+    instruction: str
+    seed: int | None
+
+
+def make_request(observation: Observation, inputs: Inputs, states: Scaler) -> Request:
+    cameras = [tile.camera for tile in inputs.tiles]
+    images, state, instruction, seed = observation
+    if not isinstance(images, Mapping):
+        raise UserError(f"images should be a dict with a frame for each of {some(cameras)}")
+    if missing := [camera for camera in cameras if camera not in images]:
+        raise UserError(f"no image for the camera {some(missing)}; got {some(images) or 'none'}")
+    if not isinstance(instruction, str) or len(instruction) > MAX_INSTRUCTION:
+        raise UserError(f"the instruction should be text of at most {MAX_INSTRUCTION:,} characters")
+    if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+        raise UserError(f"the seed should be a whole number from 0, not {seed!r:.40}")
+    image = tile_images({camera: _frame(camera, images[camera]) for camera in cameras}, inputs.tiles)
+    normalised = states.normalize(_state(state, inputs.state_dim))
+    return Request(image, normalised, instruction, seed)
+
+
+def _frame(camera: str, image: ArrayLike) -> np.ndarray:
+    frame = np.asarray(image)
+    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
+        raise UserError(f"{camera} should be RGB as uint8 [height, width, 3], not {frame.dtype} {list(frame.shape)}")
+    return frame
+
+
+def _state(state: ArrayLike | None, size: int) -> Tensor:
+    try:
+        # Shards hold float32, and a nearly constant value would magnify any other rounding.
+        with np.errstate(over="ignore"):
+            values = np.array([] if state is None else state, np.float32)
+    except (TypeError, ValueError):
+        raise UserError(f"the state should be {size} numbers") from None
+    if values.shape != (size,):
+        raise UserError(f"the state should be {size} values, not {'none' if state is None else list(values.shape)}")
+    if not np.isfinite(values).all():
+        raise UserError(f"the state is not finite at index {some(np.flatnonzero(~np.isfinite(values)))}")
+    return torch.from_numpy(values)

@@ -57,6 +57,10 @@ def rotation_table(grid: Sequence[int], head_dim: int, device: torch.device) -> 
 
 
 def rotate(x: Tensor, table: Tensor) -> Tensor:
-    """Turns channels (2j, 2j+1) of float32 [B, N, h, d] as complex numbers, in real arithmetic."""
-    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
-    return torch.addcmul(x * table[0], torch.stack([odd, even], -1).flatten(-2), table[1])
+    """Turns channels (2j, 2j+1) of float32 [B, N, h, d] as complex numbers."""
+    pairs = x.unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():
+        # The compiler has no complex numbers, and fuses this into the norm before it.
+        return x * table[0] + pairs.flip(-1).flatten(-2) * table[1]
+    turns = torch.complex(table[0, ..., 1::2], table[1, ..., 1::2])
+    return torch.view_as_real(torch.view_as_complex(pairs) * turns).flatten(-2)

@@ -1,14 +1,18 @@
 """The one transformer block of both experts. Shape letters are in batch.py."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from wamkit.pipeline.model.attention import KeysValues, attend, rotate
 
 EPS = 1e-6
+
+T = TypeVar("T")
 
 
 class Sizes(NamedTuple):
@@ -22,6 +26,13 @@ class Sizes(NamedTuple):
         return self.heads * self.head_dim
 
 
+def remade(cheap: Callable[..., T], *inputs: Any) -> T:
+    """Tells the compiler not to keep this large result for the backward pass, but to make it again there."""
+    if torch.compiler.is_compiling() and torch.is_grad_enabled():
+        return checkpoint(cheap, *inputs, use_reentrant=False)
+    return cheap(*inputs)
+
+
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=EPS), 1 + scale)
 
@@ -31,7 +42,7 @@ class HeadsNorm(nn.Module):
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.head_dim = sizes.head_dim
+        self.head_dim, self.inner = sizes.head_dim, sizes.inner
         self.weight = nn.Parameter(torch.empty(sizes.inner))
 
     def mean_square(self, x: Tensor) -> Tensor:
@@ -70,8 +81,9 @@ class SelfAttention(nn.Module):
         self.o = nn.Linear(sizes.inner, sizes.width)
 
     def project(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, KeysValues]:
+        """The queries are left raw, since the last layer may not need them."""
         q, k, v = self.qkv(x.flatten(1, 2)).chunk(3, -1)
-        q, k = rotate(self.norm_q(q), rotation).to(v.dtype), rotate(self.norm_k(k), rotation).to(v.dtype)
+        k = rotate(self.norm_k(k), rotation).to(v.dtype)
         return q, KeysValues(k, v.view_as(k))
 
 
@@ -106,15 +118,18 @@ class Block(nn.Module):
         give only keys and values, and are left out of the returned tokens.
         """
         _, groups, size, _ = x.shape
-        vectors = (time + self.modulation)[:, :, :, None]
-        q, own = self.self_attn.project(modulate(x, vectors[:, :, 0], vectors[:, :, 1]), rotation)
+        shift1, scale1, *later = (time + self.modulation)[:, :, :, None].unbind(2)
+        q, own = self.self_attn.project(modulate(x, shift1, scale1), rotation)
         if skip:
-            x, vectors = x[:, skip:], vectors[:, skip:]
+            x, later = x[:, skip:], [vector[:, skip:] for vector in later]
         if skip == groups:
             return x, own
 
+        q = rotate(self.self_attn.norm_q(q), rotation).to(q.dtype)
         if video is not None:
-            read = attend(q.reshape(-1, size, *q.shape[2:]), video.before_each(own, groups))
+            # Each draw of action noise needs a copy of the video's keys and values, which is too much to keep.
+            memory = remade(video.before_each, own, groups) if groups > 1 else video.before_each(own, groups)
+            read = attend(q.reshape(-1, size, *q.shape[2:]), memory)
         elif groups == 1:
             read = attend(q, own)
         else:
@@ -123,7 +138,8 @@ class Block(nn.Module):
             if not skip:
                 read = torch.cat([attend(current, own.first(size)), read], 1)
 
-        _, _, gate1, shift2, scale2, gate2 = vectors.unbind(2)
+        gate1, shift2, scale2, gate2 = later
         x = torch.addcmul(x, gate1, self.self_attn.o(read).view_as(x))
         x = x + self.cross_attn(self.norm3(x), context)
-        return torch.addcmul(x, gate2, self.ffn(modulate(x, shift2, scale2))), own
+        up, gelu, down = self.ffn
+        return torch.addcmul(x, gate2, down(remade(gelu, up(remade(modulate, x, shift2, scale2))))), own

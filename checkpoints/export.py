@@ -22,6 +22,7 @@ RECIPE = {
     "model": ["lora_rank", "lora_alpha"],
     "train": [
         "global_batch",
+        "action_draws",
         "precision",
         "lr",
         "beta1",

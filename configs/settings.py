@@ -42,9 +42,12 @@ class TrainSettings(Frozen):
     def _check(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give one of train.steps and train.epochs")
-        if self.precision == "fp8":
-            raise ValueError("train.precision=fp8 is not in this version; use bf16")
         return self
+
+    @property
+    def weights(self) -> Literal["fp32", "bf16"]:
+        """The type of the working weights and activations. FP8 is only inside matrix products."""
+        return "fp32" if self.precision == "fp32" else "bf16"
 
 
 class ParallelSettings(Frozen):
@@ -100,26 +103,36 @@ class Settings(Frozen):
                     f"parallel.tensor={self.parallel.tensor} does not divide model.{name}={size}; use {some(fits)}"
                 )
         if self.parallel.zero == 0 and (self.parallel.offload or self.train.precision != "fp32"):
-            raise ValueError("parallel.zero=0 has neither offload nor float32 master weights for bf16; use 1, 2 or 3")
+            raise ValueError("parallel.zero=0 has neither offload nor float32 master weights; use 1, 2 or 3")
         if self.model.lora_rank and self.model.init is None:
             raise ValueError("model.lora_rank would freeze random weights; give model.init")
         if self.model.lora_rank and self.parallel.tensor > 1:
             raise ValueError(
                 "model.lora_rank does not work with parallel.tensor; parallel.zero=3 also splits the weights"
             )
-        if self.train.compile and self.parallel.tensor > 1:
-            raise ValueError(
-                "train.compile does not work with parallel.tensor: Megatron's collectives cannot be traced"
-            )
+        if self.train.precision == "fp8":
+            self._check_fp8()
         return self
+
+    def _check_fp8(self) -> None:
+        model = self.model
+        if model.lora_rank:
+            raise ValueError("train.precision=fp8 is for training the video expert in full; use bf16 with LoRA")
+        if self.parallel.tensor > 1:
+            raise ValueError("train.precision=fp8 has no split layers for parallel.tensor; use bf16 or parallel.zero=3")
+        if any(size % 16 for size in (model.width, model.ffn, model.heads * model.head_dim)):
+            raise ValueError(
+                "train.precision=fp8 needs model.width, model.ffn and model.heads × model.head_dim "
+                "to be multiples of 16; use bf16"
+            )
 
     def compiles_on(self, device_type: str) -> bool:
         model = self.model
         # ZeRO packs all weights end to end, and compiled GPU code takes every layer's to be aligned like the first's.
-        sizes = (model.width, model.action_width, model.ffn, model.action_ffn, model.heads * model.head_dim)
-        is_aligned = not any(size % 8 for size in sizes)
+        split = (size // self.parallel.tensor for size in (model.ffn, model.action_ffn, model.heads * model.head_dim))
+        is_aligned = not any(size % 8 for size in (model.width, model.action_width, *split))
         if self.train.compile is None:
-            return device_type == "cuda" and is_aligned and self.parallel.tensor == 1
+            return device_type == "cuda" and is_aligned
         if self.train.compile and device_type == "cuda" and not is_aligned:
-            raise UserError("on a GPU, train.compile needs every width of the model to be a multiple of 8")
+            raise UserError("on a GPU, train.compile needs each rank's share of every width to be a multiple of 8")
         return self.train.compile

@@ -56,6 +56,10 @@ def _print_error(text: str) -> None:
     print(f"wam: {text}", file=sys.stderr)
 
 
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
 def report_errors(work: Callable[[], int | None], tell: Callable[[str], None] = _print_error) -> int:
     """Runs `work` with logging on, and turns a user's mistake into a short message and an exit status."""
     from botocore.exceptions import BotoCoreError  # no keys, or no way to the server
@@ -63,6 +67,9 @@ def report_errors(work: Callable[[], int | None], tell: Callable[[str], None] = 
     logger = logging.getLogger("wamkit")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
+    # Where torchao is installed diffusers imports it, and it warns of extensions that we do not use.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(_is_error)
     try:
         return work() or 0
     except (UserError, OSError, BotoCoreError) as error:

@@ -45,7 +45,7 @@ def estimate(settings: Settings, world: int, gpu_gb: float = 80) -> dict[str, An
     dataset = Dataset(settings.data, settings.run.seed) if settings.data.shards else None
     spec = ModelSpec.unscaled(settings.model.architecture, dataset.inputs if dataset else assumed_inputs(settings))
     sizes = _Sizes(spec, settings, world)
-    width, trained = DTYPES[settings.train.precision].itemsize, sizes.trained
+    width, trained = DTYPES[settings.train.weights].itemsize, sizes.trained
     memory, offloaded = sizes.memory(settings)
     return {
         "parameters": sizes.total,
@@ -54,7 +54,7 @@ def estimate(settings: Settings, world: int, gpu_gb: float = 80) -> dict[str, An
         "micro_batch": batching.micro_batch,
         "accumulation": batching.accumulation,
         "steps": count_steps(settings.train, dataset.epoch_size) if dataset else settings.train.steps,
-        "tflop_per_sample": round(training_flops(spec) / 1e12, 4),
+        "tflop_per_sample": round(training_flops(spec, settings.train.action_draws) / 1e12, 4),
         "memory_gb": _gb(memory | {"total": sum(memory.values())}),
         "host_memory_gb": _gb({"saving": 12 * trained / world, "offload": offloaded}),
         "sent_gb_per_step": _gb(sizes.traffic(settings)),
@@ -88,7 +88,7 @@ class _Sizes:
     def memory(self, settings: Settings) -> tuple[dict[str, float], float]:
         """Bytes on each GPU, and offloaded to the host."""
         batching, parallel = plan_batches(settings, self.world), settings.parallel
-        (held, trained), width = self._held(parallel.tensor), DTYPES[settings.train.precision].itemsize
+        (held, trained), width = self._held(parallel.tensor), DTYPES[settings.train.weights].itemsize
         share = trained / batching.data_ranks
         # Float32 masters and Adam's two moments; without ZeRO the weights are the masters.
         optimizer = 12 * share if parallel.zero else 8 * trained
@@ -103,19 +103,28 @@ class _Sizes:
         return on_gpu, optimizer + 8 * share if parallel.offload else 0
 
     def _activations(self, settings: Settings) -> float:
-        """Values that blocks keep of a sample for the backward pass: each product's input and output."""
-        a, tensor = self.spec.architecture, settings.parallel.tensor
-        inner, context = a.heads * a.head_dim / tensor, self.spec.inputs.text_len + 1
-        experts = [(video_tokens(self.spec), a.width, a.ffn / tensor), (HORIZON, a.action_width, a.action_ffn / tensor)]
-        # Uncompiled, they also keep the steps of each norm, those of q and k in float32.
-        widths, inners = (8, 9) if settings.compiles_on("cuda") else (10, 18)
-        inside = sum(tokens * (widths * width + inners * inner + 2 * ffn) for tokens, width, ffn in experts)
-        between = sum(tokens * (width + 2 * inner) + 2 * context * inner for tokens, width, _ in experts)
-        return a.layers * between + inside * (1 if settings.train.activation_checkpointing else a.layers)
+        """Values that blocks keep of a sample for the backward pass."""
+        a, tensor, draws = self.spec.architecture, settings.parallel.tensor, settings.train.action_draws
+        inner, compiled = a.heads * a.head_dim / tensor, settings.compiles_on("cuda")
+        video, actions = _tokens(settings, self.spec)
+        seen = video_tokens(self.spec) / (1 if a.row.sees_future else LATENT_FRAMES)
+        # How many tensors of each width a token keeps. Uncompiled, those of the q and k norms are in float32.
+        widths, inners, ffns = (5, 10, 1) if compiled else (10, 21, 2)
+        inside = video * (widths * a.width + inners * inner + ffns * a.ffn / tensor)
+        inside += actions * (widths * a.action_width + (inners - 1) * inner + ffns * a.action_ffn / tensor)
+        # A copy of the video's keys and values for each draw; compiled blocks make several again rather than keep them.
+        inside += 0 if compiled and draws > 1 else 2 * draws * seen * inner
+        # Both experts' keys and values of the context, and the distinct rows that they are made from.
+        text_len = self.spec.inputs.text_len
+        context = 4 * inner * (text_len + 1 + (1 if compiled else 2) * min(PROMPT_TOKENS, text_len))
+        if not settings.train.activation_checkpointing:
+            return a.layers * (inside + context)
+        # Each block's inputs. The video's values are a slice of q, k and v together, and hold all three.
+        return inside + a.layers * (context + video * (a.width + 4 * inner) + actions * a.action_width)
 
     def traffic(self, settings: Settings) -> dict[str, float]:
         batching, parallel, a = plan_batches(settings, self.world), settings.parallel, self.spec.architecture
-        (held, trained), width = self._held(parallel.tensor), DTYPES[settings.train.precision].itemsize
+        (held, trained), width = self._held(parallel.tensor), DTYPES[settings.train.weights].itemsize
         # A ring sends (n − 1)/n of the values in a reduce-scatter or an all-gather; an all-reduce is one of each.
         passes = batching.accumulation if parallel.zero > 1 else 1
         if parallel.zero == 3:
@@ -123,7 +132,8 @@ class _Sizes:
         else:
             ring = passes * 8 * trained + (width * trained if parallel.zero else 0)
         # Three all-reduces of every token in a layer's forward pass, and three in its backward pass.
-        summed = 12 * a.layers * (video_tokens(self.spec) * a.width + HORIZON * a.action_width)
+        video, actions = _tokens(settings, self.spec)
+        summed = 12 * a.layers * (video * a.width + actions * a.action_width)
         return {
             "data_parallel": ring * (1 - 1 / batching.data_ranks),
             "tensor_parallel": width
@@ -156,6 +166,12 @@ class _Sizes:
                     words = {key: "null" if value is None else str(value).lower() for key, value in changes.items()}
                     return [f"{s}.{n}={words[s, n]}" for (s, n), value in changes.items() if value != given[s][n]]
         return None
+
+
+def _tokens(settings: Settings, spec: ModelSpec) -> tuple[int, int]:
+    """Those of a sample that pass through each expert. The ablations of `model.future` take a second video pass."""
+    passes = 1 if spec.architecture.future == "noise" else 2
+    return passes * video_tokens(spec), settings.train.action_draws * HORIZON
 
 
 def _shard_bytes(inputs: Inputs, dataset: Dataset | None) -> dict[str, float]:

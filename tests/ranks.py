@@ -13,15 +13,19 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
 from wamkit.launchers.local import run_processes
 from wamkit.launchers.placement import this_task
+from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.training import loop
 from wamkit.pipeline.training.metrics import read_metrics
 from wamkit.pipeline.training.ranks import Placement, Ranks, join_ranks
 
 
-def job(run_dir, *overrides, stop_after=None, spoil=None, config="tiny"):
-    """`spoil` maps a step to the factor by which the last rank's first target actions are multiplied in it."""
+def job(run_dir, *overrides, stop_after=None, spoil=None, config="tiny", backend="inductor"):
+    """`spoil` maps a step to the factor by which the last rank's first target actions are multiplied in it.
+
+    Where blocks are compiled, it is with `backend`, and a graph break fails the job.
+    """
     words = [f"run.dir={run_dir}", "launch.device=cpu", *overrides]
-    return {"config": config, "words": words, "stop_after": stop_after, "spoil": spoil or {}}
+    return {"config": config, "words": words, "stop_after": stop_after, "spoil": spoil or {}, "backend": backend}
 
 
 def launch(processes, jobs):
@@ -73,9 +77,9 @@ class _Script:
         # One rank alone is asked, and the others must follow.
         return self.is_last and self.step == self.case["stop_after"]
 
-    def batches(self, real, dataset, scaling, architecture, seed, numbers, pin):
+    def batches(self, real, dataset, scaling, architecture, seed, numbers, *rest):
         for these, (batch, noise) in zip(
-            numbers, real(dataset, scaling, architecture, seed, numbers, pin), strict=True
+            numbers, real(dataset, scaling, architecture, seed, numbers, *rest), strict=True
         ):
             self.step = these.start // self.global_batch + 1
             if str(self.step) in self.case["spoil"] and these.stop % self.global_batch == 0:
@@ -87,11 +91,14 @@ def _rank(rendezvous, cases, index, count):
     real = loop.training_batches
     first = load_settings(cases[0]["config"], cases[0]["words"])
     with join_ranks(Placement(index, count, index, rendezvous), first) as joined:
+        from wamkit.pipeline.training import engine
+
         for case in cases:
             settings = load_settings(case["config"], case["words"])
             ranks = Ranks(joined.device, joined._control, settings.parallel.tensor, joined.beat)
             script = _Script(case, settings, ranks)
             loop.training_batches = partial(script.batches, real)
+            engine.compile_blocks = partial(compile_blocks, backend=case["backend"], fullgraph=True)
             try:
                 loop.train(settings, ranks, script)
             except UserError as error:

@@ -51,7 +51,10 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         (["model.paradigm=fast"], "'simple', 'explicit' or 'latent'"),
         (["model.paradigm=latent", "model.video_steps=2"], "never sees the future"),
         (["parallel.tensor=5"], "parallel.tensor=5 does not divide model.heads=24; use 1, 2, 4, 8"),
-        (["parallel.tensor=2", "train.compile=true"], "cannot be traced"),
+        (["train.precision=fp8", "parallel.tensor=2"], "fp8 has no split layers"),
+        (["train.precision=fp8", "model.lora_rank=4", "model.init=base"], "use bf16 with LoRA"),
+        (["train.precision=fp8", "model.ffn=40"], "multiples of 16"),
+        (["train.precision=fp8", "parallel.zero=0"], "float32 master weights"),
         (["model.init=null", "model.lora_rank=8"], "would freeze random weights"),
         (["parallel.zero=0"], "use 1, 2 or 3"),
         (["data.held_out=[a"], "not valid YAML"),
@@ -151,6 +154,14 @@ def test_a_mistyped_url_is_not_taken_for_a_folder(url):
             use(url)
 
 
-@pytest.mark.parametrize(("words", "compiled"), [([], True), (["parallel.tensor=2"], False), (["model.ffn=42"], False)])
+@pytest.mark.parametrize(
+    ("words", "compiled"),
+    [
+        ([], True),
+        (["parallel.tensor=2"], True),
+        (["model.ffn=42"], False),
+        (["model.ffn=8", "parallel.tensor=2"], False),
+    ],
+)
 def test_blocks_are_compiled_on_a_gpu_where_that_works(words, compiled):
     assert [load_settings("libero", words).compiles_on(kind) for kind in ("cpu", "cuda")] == [False, compiled]

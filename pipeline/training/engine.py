@@ -22,6 +22,7 @@ from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.model.batch import Batch, Noise, to_device
 from wamkit.pipeline.model.block import Block, ContextReader
 from wamkit.pipeline.model.compile import compile_blocks
+from wamkit.pipeline.model.fp8 import train_in_fp8
 from wamkit.pipeline.model.loss import FlowLoss, Losses
 from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.model.weights import Weight, stored_shapes, weight_table
@@ -49,7 +50,7 @@ def deepspeed_config(settings: Settings, batching: Batching, device: torch.devic
         "train_micro_batch_size_per_gpu": batching.micro_batch,
         "gradient_accumulation_steps": batching.accumulation,
         "gradient_clipping": settings.train.clip,
-        "bf16": {"enabled": settings.train.precision == "bf16", "immediate_grad_update": True},
+        "bf16": {"enabled": settings.train.weights == "bf16", "immediate_grad_update": True},
         # DeepSpeed's default is the weights' type, in which a long sum loses its small terms.
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
@@ -67,6 +68,8 @@ class Engine:
         self.spec, self.ranks, self.batching, self.stage = spec, ranks, batching, settings.parallel.zero
         self.loss, self.draws = FlowLoss(spec.architecture), settings.train.action_draws
         self.model = model_to_train(spec, settings)
+        if settings.train.precision == "fp8":
+            train_in_fp8(self.model, ranks.device)
         self.model.video.recompute = self.model.action.recompute = settings.train.activation_checkpointing
         table = weight_table(self.model)
         self.table, self._frozen = [w for w in table if not w.frozen], [w for w in table if w.frozen]
@@ -96,8 +99,8 @@ class Engine:
             # DeepSpeed would load the whole compiler here, for an optimizer that we do not use: 3 s at every start.
             with patch.dict(os.environ, {} if compiling else {"TORCHDYNAMO_DISABLE": "1"}):
                 self._engine, *_ = deepspeed.initialize(None, self.model, self.adam, config=config, mpu=groups)
-        if self.stage == 0:
-            self.adam.register_step_pre_hook(self._drop_bad_gradients)
+        self._norm: float | None = None
+        self.adam.register_step_pre_hook(self._before_update)
 
     def _allocate(self, config: dict[str, Any], groups: Any) -> None:
         """One layer at a time, so that under ZeRO 3 no rank ever holds the whole model."""
@@ -115,27 +118,32 @@ class Engine:
             # A layer's weights are gathered together, outside its compiled graph.
             zero.set_z3_leaf_modules(self.model, [Block, ContextReader])
 
-    def _drop_bad_gradients(self, *_: Any) -> None:
-        # ZeRO skips such a step by itself; the plain engine does not.
-        if not math.isfinite(self._engine.get_global_grad_norm()):
-            self.adam.zero_grad()
+    def _before_update(self, *_: Any) -> None:
+        # DeepSpeed has just waited for the norm. Reading it any later would wait for the update and the all-gather
+        # too, during which the host can log this step and queue the next.
+        if self._norm is None:
+            self._norm = float((self._engine.optimizer if self.stage else self._engine)._global_grad_norm)
+        if not math.isfinite(self._norm):
+            self.adam.zero_grad()  # ZeRO skips such a step by itself; the plain engine does not
 
     def forward(self, batch: Batch, noise: Noise) -> Losses:
         return self.loss(self._engine, batch, noise)
 
-    def backward(self, loss: Tensor, lr: float, last: bool) -> float | None:
-        """After a step's `last` micro-batch, updates the weights and returns the gradient norm (inf if it did not)."""
-        for group in self.adam.param_groups:
-            group["lr"] = lr
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """After a step's `last` micro-batch, call `update`."""
         self._engine.set_gradient_accumulation_boundary(last)
         # A loss that is not finite spoils the gradient on purpose, so that every rank skips the step.
         self._engine.backward(loss * torch.where(loss.isfinite(), 1.0, math.nan))
-        self._engine.step()
         if not last:
-            return None
-        skipped = getattr(self._engine.optimizer, "overflow", False)
-        norm = math.inf if skipped else float(self._engine.get_global_grad_norm())
-        return norm if math.isfinite(norm) else math.inf
+            self._engine.step()  # only counts the micro-batch
+
+    def update(self, lr: float) -> float:
+        """Returns the gradient norm, or inf if the weights were left as they are."""
+        for group in self.adam.param_groups:
+            group["lr"] = lr
+        self._norm = None
+        self._engine.step()
+        return self._norm if self._norm is not None and math.isfinite(self._norm) else math.inf
 
     def load_frozen(self, tensors: Iterator[Tensor]) -> None:
         """Each whole, in the order of `frozen_shapes`. These have no master and no moments."""
@@ -151,7 +159,8 @@ class Engine:
         # A step that changes nothing makes Adam's state and copies the masters to the working weights, at any stage.
         batch, noise = synthetic_batch(self.spec, self.batching.micro_batch, draws=self.draws)
         losses = self.forward(to_device(batch, self.ranks.device), to_device(noise, self.ranks.device))
-        if self.backward(0 * losses.total.mean(), lr=0, last=True) != 0:
+        self.backward(0 * losses.total.mean(), last=True)
+        if self.update(lr=0) != 0:
             raise RuntimeError("the step that loads the weights was not taken")
         for kind in sorted(tensors.keys() - {"weights"}):
             self._set_all(kind, tensors[kind])

@@ -29,7 +29,7 @@ def model_to_train(spec: ModelSpec, settings: Settings) -> WorldActionModel:
         # ZeRO 3 lets a block's weights go once its inputs have their gradients, so these must have some.
         for embedding in (model.video.patch_embedding, model.video.text_embedding):
             embedding.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
-    return model.to(DTYPES[settings.train.precision])
+    return model.to(DTYPES[settings.train.weights])
 
 
 def freeze_base(run_dir: str, spec: ModelSpec, settings: Settings, read: Callable[[str], Tensor]) -> Adapter:
@@ -42,7 +42,7 @@ def freeze_base(run_dir: str, spec: ModelSpec, settings: Settings, read: Callabl
             a, b = (by_name[f"{layer}.lora_{factor}.default.weight"].parts for factor in "AB")
             factors |= {part: (a[0], own) for part, own in zip(weight.parts, b, strict=True)}
     frozen = stored_shapes([weight for weight in table if weight.frozen])
-    files, digest = write_base(run_dir, read, frozen, DTYPES[settings.train.precision])
+    files, digest = write_base(run_dir, read, frozen, DTYPES[settings.train.weights])
     rank = settings.model.lora_rank
     return Adapter(
         base_files=files, base_hash=digest, scale=(settings.model.lora_alpha or rank) / rank, factors=factors

@@ -43,6 +43,8 @@ def open_session(settings: Settings, ranks: Ranks, lock: RunLock, stack: ExitSta
         f"{batching.accumulation} × {batching.micro_batch} a rank, ZeRO {settings.parallel.zero}, "
         f"tensor {ranks.tensor}, {settings.train.precision}."
     )
+    if settings.train.precision == "fp8" and ranks.device.type == "cpu":
+        log.warning("A CPU only emulates FP8: it shows the rounding, and is slower than bf16.")
     store.discard_uncommitted(lock.run_dir)
     if start and settings.model.lora_rank:
         run = run.model_copy(update={"adapter": freeze_base(lock.run_dir, run.spec, settings, start.read)})

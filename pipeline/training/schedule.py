@@ -33,7 +33,7 @@ def plan_batches(settings: Settings, world: int) -> Batching:
             f"train.global_batch={train.global_batch}; use {some(reversed(fits))}"
         )
     accumulation = share // fits[-1]
-    if parallel.offload and parallel.zero == 2 and train.precision == "bf16" and accumulation > 1:
+    if parallel.offload and parallel.zero == 2 and train.weights == "bf16" and accumulation > 1:
         raise UserError(
             "with parallel.zero=2 and parallel.offload, DeepSpeed would sum the micro-batches' gradients in bf16; "
             "use parallel.zero=1 or 3"

@@ -44,9 +44,10 @@ def take_step(engine: "Engine", batches: Iterator[tuple[Batch, Noise]], lr: floa
         forwards.append((started, _mark(device)))
         mixed = noise.tau_video == 1
         sums += torch.stack([*losses, mixed, mixed * losses.video]).detach().double().sum(1)
-        grad_norm = engine.backward(losses.total.mean(), lr, last=micro_step == accumulation)
-    assert grad_norm is not None
-    totals = sums.tolist()  # waits for the GPU, so the marks can be read
+        engine.backward(losses.total.mean(), last=micro_step == accumulation)
+    # This waits for the GPU, so the marks can be read. It comes first, so that nothing waits for the update.
+    totals = sums.tolist()
+    grad_norm = engine.update(lr)
     if device.type == "cuda":
         own_time = sum(start.elapsed_time(end) for start, end in forwards) / 1000
         memory = torch.cuda.max_memory_allocated(device)

@@ -6,6 +6,7 @@ Megatron's own linear layers are left aside: they return pairs, take only three 
 import warnings
 from datetime import timedelta
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +17,36 @@ from wamkit.pipeline.model.weights import Weight
 
 with warnings.catch_warnings(action="ignore"):  # about optional CUDA packages that we do not use
     from megatron.core import parallel_state
-    from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region as copy_to
-    from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region as reduce_from
+    from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
+
+
+@torch.library.custom_op("wamkit::reduce_from", mutates_args=())
+def reduce_from(x: Tensor) -> Tensor:
+    """The sum over tensor-parallel peers. Megatron's works in place, so the compiler gets it as an opaque operator."""
+    return reduce_from_tensor_model_parallel_region(x.detach().clone(memory_format=torch.contiguous_format))
+
+
+reduce_from.register_fake(lambda x: x.new_empty(x.shape))
+reduce_from.register_autograd(lambda _, gradient: gradient)
+
+
+class CopyTo(torch.autograd.Function):
+    """Marks a value that each peer uses for its own share, so that its gradient is the sum of theirs."""
+
+    @staticmethod
+    def forward(_: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(_: Any, *gradients: Tensor) -> Tensor:
+        return reduce_from(*gradients)
 
 
 class ColumnLinear(nn.Linear):
     """Holds some of the outputs."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(copy_to(input))
+        return super().forward(CopyTo.apply(input))
 
 
 class RowLinear(nn.Linear):
@@ -36,9 +58,8 @@ class RowLinear(nn.Linear):
 
 class SplitHeadsNorm(HeadsNorm):
     def mean_square(self, x: Tensor) -> Tensor:
-        # Each rank uses the mean for its own heads, so its gradient must be summed too; hence `copy_to`.
-        share = super().mean_square(x) / parallel_state.get_tensor_model_parallel_world_size()
-        return copy_to(reduce_from(share))
+        # Each rank uses the mean for its own heads, so its gradient must be summed too.
+        return CopyTo.apply(reduce_from(super().mean_square(x) * (x.shape[-1] / self.inner)))
 
 
 def start_groups(ranks: int, timeout: timedelta) -> SimpleNamespace:

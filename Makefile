@@ -8,6 +8,7 @@ DATA =
 CLUSTER =
 ARGS =
 REPO =
+FASTWAM =
 MODEL = $(if $(DATA),$(error give MODEL=FOLDER, as `make train` printed it),runs/$(basename $(notdir $(CONFIG)))/model)
 BENCHMARK = metaworld
 OUT = $(MODEL)-$(BENCHMARK)
@@ -57,11 +58,7 @@ lint: $(VENV)/.installed-dev
 
 gpu-check: $(if $(filter $(BIN)/python,$(RUN)),$(VENV)/.installed-dev)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "make gpu-check needs a GPU")'
-	@mkdir -p runs/gpu-check
-	$(RUN) -m pytest -m gpu $(shell grep -l mark.gpu tests/test_*.py)
-	$(RUN) -m wamkit.launchers bench step > runs/gpu-check/step.json
-	$(RUN) -m wamkit.launchers bench chunk --repeats 50 > runs/gpu-check/chunk.json
-	@cat runs/gpu-check/step.json runs/gpu-check/chunk.json
+	$(RUN) scripts/gpu_check.py $(if $(FASTWAM),--fastwam $(call quote,$(FASTWAM))) $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -17,14 +17,14 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from wamkit.checkpoints import store
 from wamkit.checkpoints.folder import DTYPES, read_model
 from wamkit.checkpoints.released import write_released
-from wamkit.checkpoints.tensors import Shapes, TensorFiles, group_names, write_tensors
+from wamkit.checkpoints.tensors import Shapes, TensorFiles
 from wamkit.configs.load import load_settings
 from wamkit.configs.spec import Statistics
-from wamkit.data_prep.encoders.base import TextEncoder
 from wamkit.pipeline import Policy
+from wamkit.pipeline.bench.encoders import RandomText
+from wamkit.pipeline.bench.stored import made_up_run, store_weights
 from wamkit.pipeline.model.initial import random_weight
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import stored_shapes, weight_table
@@ -39,16 +39,6 @@ class RandomWeights(TensorFiles):
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return random_weight(name, self.shapes, 0)
-
-
-class RandomText(TextEncoder):
-    """Stands in for umT5's 11 GB, at its width."""
-
-    def _tokenize(self, prompt: str) -> list[int]:
-        return [0] * 38
-
-    def _embed(self, tokens: list[list[int]]) -> list[torch.Tensor]:
-        return [torch.randn(len(ids), 4096) for ids in tokens]
 
 
 def memory(field: str, process: int | str = "self") -> int:
@@ -83,17 +73,9 @@ def make_released(folder: Path, layers: int) -> None:
 
 def make_run(model: Path, run_dir: str) -> None:
     """A checkpoint with the model's weights as float32 masters."""
-    folder, settings = read_model(model), load_settings("libero").model_dump(mode="json")
-    tensors, files = folder.tensors(), []
-    for number, names in enumerate(group_names(tensors.shapes, 250_000_000)):
-        files.append(f"weights-{number}.safetensors")
-        write_tensors(
-            f"{store.checkpoint_url(run_dir, 1)}/{files[-1]}", {name: tensors[name].float() for name in names}
-        )
-    run = store.Run(
-        id="full", settings=settings, spec=folder.spec, data_version=1, data_fingerprint="", data_summary="", steps=1
-    )
-    store.commit(run_dir, store.Manifest(run=run, progress=store.Progress(step=1), files={"weights": files}))
+    folder = read_model(model)
+    tensors = folder.tensors()
+    store_weights(run_dir, made_up_run(load_settings("libero"), folder.spec), tensors.shapes, tensors.__getitem__)
 
 
 def weight_bytes(model: Path) -> int:
@@ -105,7 +87,7 @@ def act(model: Path) -> dict[str, float]:
     start = time.monotonic()
     policy = Policy.from_pretrained(model, device="cpu")
     loaded, peak = time.monotonic(), memory("VmHWM")
-    policy.text = RandomText("{task}", 128)
+    policy.text = RandomText(policy.spec.inputs)  # in place of umT5's 11 GB
     actions = policy.act(dict.fromkeys(policy.cameras, np.zeros((224, 224, 3), np.uint8)), np.zeros(8), "go", seed=0)
     assert actions.shape == (32, 7)
     return {

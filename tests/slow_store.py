@@ -1,11 +1,10 @@
 """A proxy on loopback before the S3 server, which can be told to stall the upload of checkpoints."""
 
 import re
-import socket
 import threading
-from contextlib import contextmanager, suppress
-from socketserver import BaseRequestHandler, ThreadingTCPServer
-from urllib.parse import urlsplit
+from contextlib import contextmanager
+
+from wamkit.pipeline.bench.relay import relay
 
 
 class Gate:
@@ -28,25 +27,8 @@ class Gate:
 @contextmanager
 def slow_store(endpoint):
     gate = Gate()
-
-    def pump(source, target):
-        with suppress(OSError):
-            while data := source.recv(1 << 16):
-                gate.let_through(data)
-                target.sendall(data)
-            target.shutdown(socket.SHUT_WR)
-
-    class Handler(BaseRequestHandler):
-        def handle(self):
-            with socket.create_connection(("127.0.0.1", urlsplit(endpoint).port)) as upstream:
-                threading.Thread(target=pump, args=(self.request, upstream), daemon=True).start()
-                pump(upstream, self.request)
-
-    with ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
-        server.daemon_threads = True
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with relay(endpoint, gate.let_through) as address:
         try:
-            yield f"http://127.0.0.1:{server.server_address[1]}", gate
+            yield address, gate
         finally:
             gate.open()
-            server.shutdown()

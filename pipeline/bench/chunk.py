@@ -1,69 +1,102 @@
 """`Policy.act`, from camera images to an action chunk, with an instruction that has been seen before."""
 
 import argparse
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from wamkit.configs.spec import LATENT_CHANNELS, Encoders
-from wamkit.data_prep.encoders import TINY, load_video_encoder
-from wamkit.data_prep.encoders.base import TextEncoder, VideoEncoder
-from wamkit.pipeline.bench.shapes import add_arguments as add_arguments
-from wamkit.pipeline.bench.shapes import measure, random_model
-from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
-from wamkit.pipeline.policy import Policy
+from wamkit.checkpoints.folder import DTYPES
+from wamkit.configs.spec import HORIZON, LATENT_FRAMES, ModelSpec
+from wamkit.pipeline.acting.graphs import Recorder
+from wamkit.pipeline.bench.encoders import vae_flops
+from wamkit.pipeline.bench.measure import Figures, Floor, Work, add_repeats, add_trace, fitting, measure, rounded
+from wamkit.pipeline.bench.shapes import add_batch, add_settings, random_observation, random_policy, read_settings
+from wamkit.pipeline.counts import last_pass_values, matrix_values, video_tokens
+from wamkit.pipeline.device import choose_device
+from wamkit.pipeline.model.network import WorldActionModel
+from wamkit.pipeline.policy import Observation, Policy
 
-
-class RandomText(TextEncoder):
-    """A policy keeps an instruction's embedding, so the text encoder is no part of a chunk's time."""
-
-    width: int
-
-    def _tokenize(self, prompt: str) -> list[int]:
-        return list(range(min(PROMPT_TOKENS, self.text_len)))
-
-    def _embed(self, tokens: list[list[int]]) -> list[Tensor]:
-        return [torch.randn(len(prompt), self.width) for prompt in tokens]
+STAGE_REPEATS = 20  # at most; only the whole chunk needs enough runs for a 99th percentile
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    settings, spec, model, device = random_model(args)
-    inputs = spec.inputs
-    text = RandomText(inputs.prompt, inputs.text_len)
-    text.width = inputs.text_dim
-    policy = Policy(spec, model.requires_grad_(False), _random_codec(inputs.encoders, device), text)
-    generator = np.random.default_rng(0)
-    images = {tile.camera: generator.integers(0, 256, (tile.height, tile.width, 3), np.uint8) for tile in inputs.tiles}
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    add_batch(parser, 1)
+    add_repeats(parser, 10)
+    add_trace(parser)
+
+
+@fitting
+def run(args: argparse.Namespace) -> Figures:
+    settings, spec = read_settings(args)
+    device, dtype = choose_device(settings.launch.device), DTYPES[settings.train.weights]
+    policy = random_policy(settings, spec, device)
+    observations = [random_observation(spec, number) for number in range(args.batch)]
+    figures = measure(partial(policy.act_batch, observations), device, args.repeats, args.trace)
+
+    floor = Floor.of(device, dtype)
+    least = _least_seconds(spec, args.batch, floor, dtype)
+    least["vae"] = Floor.of(device, policy.video.dtype).seconds(args.batch * vae_flops(spec.inputs, 1))
+    stages = {}
+    for name, work in _stages(policy, observations).items():
+        ms = measure(work, device, min(args.repeats, STAGE_REPEATS))["ms"]
+        stages[name] = {"ms": ms} | ({"floor_ms": rounded(1000 * least[name])} if name in least else {})
     return {
         "what": f"Policy.act, {settings.model.paradigm}, {settings.model.action_steps} steps",
+        "batch": args.batch,
         "precision": settings.train.precision,
-    } | measure(lambda: policy.act(images, np.zeros(inputs.state_dim), "open the drawer"), device, args.repeats)
+        **figures,
+        **floor.report(sum(least.values()), figures["ms"]["median"]),
+        "stages": stages,
+    }
 
 
-def _random_codec(encoders: Encoders, device: torch.device) -> VideoEncoder:
-    if encoders.name == TINY:
-        return load_video_encoder(encoders, device)
-    from diffusers import AutoencoderKLWan
+def _least_seconds(spec: ModelSpec, size: int, floor: Floor, dtype: torch.dtype) -> dict[str, float]:
+    """A pass multiplies each token by its weights, and reads them once: whichever takes longer."""
+    a, model = spec.architecture, WorldActionModel.on_meta(spec)
+    frame = video_tokens(spec) // LATENT_FRAMES
+    tokens = frame * (LATENT_FRAMES if a.row.sees_future else 1)
+    whole, last = matrix_values(model.video.blocks), last_pass_values(spec)
 
-    from wamkit.data_prep.encoders.wan import WanCodec
+    def one_pass(values: int, count: int) -> float:
+        return floor.seconds(2 * values * count * size, values * dtype.itemsize)
 
-    # Wan2.2's encoder. Acting never decodes, so the decoder is a token one.
-    vae = AutoencoderKLWan(
-        base_dim=160,
-        decoder_base_dim=8,
-        z_dim=LATENT_CHANNELS,
-        is_residual=True,
-        in_channels=12,
-        out_channels=12,
-        patch_size=2,
-        scale_factor_spatial=16,
-        latents_mean=[0.0] * LATENT_CHANNELS,
-        latents_std=[1.0] * LATENT_CHANNELS,
-    )
-    with TemporaryDirectory(prefix="wamkit-") as folder:
-        vae.save_pretrained(Path(folder, "vae"))
-        return WanCodec(Path(folder), device)
+    return {
+        # The current frame's tokens come out the same in every pass, so only one needs them.
+        "video": (a.row.video_steps - 1) * one_pass(whole, tokens - frame) + one_pass(last, tokens),
+        "action": a.action_steps * one_pass(matrix_values(model.action.blocks), HORIZON),
+    }
+
+
+def _stages(policy: Policy, observations: list[Observation]) -> dict[str, Work]:
+    """Each stage of a chunk by itself, on the inputs that it meets there, and in a CUDA graph if the chunk is."""
+    requests = [policy.prepare(observation) for observation in observations]
+    frames = torch.stack([request.image for request in requests])[:, :, None].to(policy.device)
+    calls: dict[str, list[Work]] = {"vae": [partial(policy.video.encode, frames)], "video": [], "action": []}
+
+    def note(stage: str, expert: nn.Module, args: Any, kwargs: Any) -> None:
+        calls[stage].append(partial(expert, *args, **kwargs))
+
+    def repeat(stage: str) -> Tensor:
+        with torch.inference_mode(policy.device.type == "cpu"), torch.no_grad():
+            for call in calls[stage]:
+                call()
+        return frames  # A graph must have a result.
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(policy, "graphs", None))  # A replay would call no hook.
+        for stage in ("video", "action"):
+            expert = policy.model.get_submodule(stage)
+            stack.enter_context(expert.register_forward_pre_hook(partial(note, stage), with_kwargs=True))
+        policy.run(requests)
+    stages: dict[str, Work] = {"inputs": lambda: [policy.prepare(observation) for observation in observations]}
+    for stage in calls:
+        is_graphed = policy.graphs and (stage != "vae" or policy.chunk.video)
+        stages[stage] = (
+            Recorder(policy.device).capture(partial(repeat, stage)) if is_graphed else partial(repeat, stage)
+        )
+    return stages

@@ -1,16 +1,25 @@
 """Counts the arithmetic and the memory of any work on fake tensors, which have shapes and no values."""
 
+import copy
+import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
-from functorch.compile import nop
+from functorch.compile import make_boxed_func
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
+from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx, config
+from torch._inductor.debug import DebugContext
+from torch._inductor.graph import GraphLowering
+from torch._inductor.ir import MultiOutput
+from torch._inductor.scheduler import BaseSchedulerNode, NopKernelSchedulerNode, Scheduler
+from torch._inductor.virtualized import V
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
@@ -24,7 +33,7 @@ class Counter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0  # of linear layers and convolutions
-        self.moved = 0  # bytes that all other operators but attention read and write, if none is fused
+        self.moved = 0  # bytes that all other operators but attention read and write
         self.operators = 0
 
     @classmethod
@@ -44,6 +53,29 @@ class Counter(TorchDispatchMode):
         else:
             self.moved += sum(_touched(leaf) for leaf in tree_leaves((args, kwargs, outputs)))
         return result
+
+    def backend(self, graph: GraphModule, inputs: list[Tensor], options: Any = None, **_: Any) -> Any:
+        """For `torch.compile`: Inductor's choice of what to keep and what to fuse, without making its kernels."""
+        split = aot_autograd(
+            fw_compiler=partial(self._as_fused, options or {}),
+            partition_fn=compile_fx.partition_fn,
+            decompositions=compile_fx.select_decomp_table(),
+        )
+        # Patterns choose kernels, and take seconds to load.
+        with config.patch((options or {}) | {"pattern_matcher": False}):
+            return split(graph, inputs)
+
+    def _as_fused(self, options: dict[str, Any], graph: GraphModule, _: object) -> Any:
+        with config.patch(options):
+            moved, kernels = _fused(graph)
+
+        def run(*inputs: Any) -> Any:
+            after = self.moved + moved, self.operators + kernels
+            result = graph(*inputs)
+            self.moved, self.operators = after
+            return result
+
+        return make_boxed_func(run)
 
 
 def _touched(value: object) -> int:
@@ -66,11 +98,34 @@ def saved_bytes(forward: Callable[[], Tensor], weights: Iterable[Tensor]) -> tup
     return result, sum(storage.nbytes() for storage in kept.values())
 
 
-def without_kernels(graph: GraphModule, inputs: list[Tensor], options: Any = None, **_: Any) -> Any:
-    """A `torch.compile` backend that is Inductor until it has chosen what the forward pass keeps."""
-    backend = aot_autograd(
-        fw_compiler=nop, partition_fn=compile_fx.partition_fn, decompositions=compile_fx.select_decomp_table()
-    )
-    # Patterns choose kernels, and take seconds to load.
-    with config.patch((options or {}) | {"pattern_matcher": False}):
-        return backend(graph, inputs)
+def _fused(graph: GraphModule) -> tuple[int, int]:
+    """What Inductor's scheduler makes of a graph for Triton: the bytes that `Counter.moved` counts, and the kernels."""
+    graph = GraphModule(graph, copy.deepcopy(graph.graph))
+    inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+    mode = detect_fake_mode(inputs)
+    assert mode is not None
+    with _disable_current_modes(), config.patch(cpu_backend="triton"), V.set_fake_mode(mode), DebugContext():
+        compile_fx.view_to_reshape(graph)
+        lowering = GraphLowering(graph, inputs, mode.shape_env)
+        with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):
+            lowering.run(*inputs)
+            lowering.init_wrapper_code()
+            nodes = Scheduler(lowering.operations).nodes
+            kernels = [n for n in nodes if not isinstance(n, NopKernelSchedulerNode) and not _is_result(n)]
+            own = [node for node in kernels if not re.search("mm|attention", _library_name(node))]
+            return sum(map(_traffic, own)), len(kernels)
+
+
+def _traffic(node: BaseSchedulerNode) -> int:
+    """Inductor's own estimate would charge a fused kernel that reads a third of a buffer for all of it."""
+    uses = list(node.read_writes.reads_and_writes())
+    buffers = node.get_read_write_buffer_accesses(include_reads=True, include_writes=True).items()
+    return sum(min(size, sum(use.numbytes_hint() for use in uses if use.name == name)) for name, size in buffers)
+
+
+def _is_result(node: BaseSchedulerNode) -> bool:
+    return isinstance(node.node, MultiOutput)
+
+
+def _library_name(node: BaseSchedulerNode) -> str:
+    return getattr(node.node, "python_kernel_name", None) or ""

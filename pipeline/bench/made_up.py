@@ -1,25 +1,24 @@
-"""A shard set of any size for benchmarks: LIBERO-sized random records, and an index that names them many times."""
+"""A shard set of any size for benchmarks: random records, and an index that names them many times."""
 
 from contextlib import closing
-from typing import Any
 
 import numpy as np
 import torch
 
-from wamkit.configs.load import load_settings
-from wamkit.configs.spec import HORIZON, LATENT_CHANNELS, LATENT_FRAMES, WINDOW_FRAMES, Encoders, Inputs
+from wamkit.configs.spec import HORIZON, LATENT_CHANNELS, LATENT_FRAMES, WINDOW_FRAMES, Inputs
 from wamkit.data_prep import shards
 from wamkit.data_prep.shards.layout import MANIFEST, index_path, version_path
 from wamkit.data_prep.shards.staging import Stage
+from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 
-PARTS, PART_WINDOWS = 8, 256  # what is really stored: 120 MB of windows
-STORED_TEXTS, TOKENS = 256, 38  # and 80 MB of text
+PARTS, PART_WINDOWS = 8, 256  # what is really stored: at LIBERO's sizes, 120 MB of windows
+STORED_TEXTS = 256  # and 80 MB of text
 EPISODE_WINDOWS = 256
 
 
-def make_shards(url: str, windows: int, instructions: int) -> None:
+def make_shards(url: str, inputs: Inputs, windows: int, instructions: int) -> None:
     """Window i has instruction i modulo `instructions`."""
-    _store(url, min(instructions, STORED_TEXTS))
+    _store(url, inputs, min(instructions, STORED_TEXTS))
     stored = shards.ShardSet(url)
     index, episodes = stored.index(0), -(-windows // EPISODE_WINDOWS)
     with closing(Stage(url, "commit")) as stage:
@@ -46,14 +45,9 @@ def make_shards(url: str, windows: int, instructions: int) -> None:
             stage.publish_manifest(path, "shards", manifest.model_dump())
 
 
-def _store(url: str, texts: int) -> None:
-    prepare = load_settings("libero").prepare
-    sizes: dict[str, Any] = {"action_dim": 7, "state_dim": 8}
-    shared = prepare.model_dump(include={"tiles", "prompt", "text_len"})
-    inputs = Inputs(**shared, fps=20, encoders=Encoders(name="none"), text_dim=4096, **sizes)
-    source = shards.Source(
-        name="made-up", fingerprint="", tiles=(True, True), window_parts=PARTS, text_parts=1, **sizes
-    )
+def _store(url: str, inputs: Inputs, texts: int) -> None:
+    sizes, tiles = inputs.model_dump(include={"action_dim", "state_dim"}), (True,) * len(inputs.tiles)
+    source = shards.Source(name="made-up", fingerprint="", tiles=tiles, window_parts=PARTS, text_parts=1, **sizes)
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> torch.Tensor:
@@ -62,7 +56,7 @@ def _store(url: str, texts: int) -> None:
     shards.claim(url, {})
     with shards.TextWriter(url, source, 0) as text:
         for number in range(texts):
-            text.add(f"instruction {number}", random(TOKENS, inputs.text_dim).bfloat16())
+            text.add(f"instruction {number}", random(min(PROMPT_TOKENS, inputs.text_len), inputs.text_dim).bfloat16())
         text.close()()
     for number in range(PARTS):
         with shards.WindowWriter(url, source, number) as part:

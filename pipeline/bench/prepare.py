@@ -1,138 +1,131 @@
-"""Prepares made-up two-camera 512×512 AV1 with the tiny codec: beside PyAV alone, and at ten times the episodes."""
+"""Prepares made-up 512×512 AV1: beside PyAV alone, and at ten times the episodes."""
 
 import argparse
-import json
 import multiprocessing
 import os
-import resource
 import shutil
-import sys
-import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import av
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from av.video.reformatter import VideoReformatter
-from PIL import Image
 
-from wamkit.configs.load import load_settings
+from wamkit.configs.errors import UserError
+from wamkit.configs.settings import Settings
+from wamkit.configs.spec import WINDOW_FRAMES, Inputs, Tile
 from wamkit.data_prep import prepare as steps
+from wamkit.data_prep.encoders import TINY
 from wamkit.data_prep.worker import run_jobs
+from wamkit.pipeline.bench.encoders import vae_flops, write_encoders
+from wamkit.pipeline.bench.footage import write_dataset, write_video
+from wamkit.pipeline.bench.measure import (
+    Figures,
+    Floor,
+    add_repeats,
+    add_trace,
+    device_name,
+    peaks,
+    positive,
+    rounded,
+    seconds_of,
+    spread,
+    write_trace,
+)
+from wamkit.pipeline.bench.shapes import add_settings, read_settings
+from wamkit.pipeline.device import choose_device
 
-CAMERAS = ("front", "wrist")
-SIDE, FPS = 512, 20
+CAMERAS = ("front", "wrist")  # for settings that name none
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--episodes", type=int, default=16, help="of the smaller dataset (default: 16)")
-    parser.add_argument("--frames", type=int, default=160, help="in an episode (default: 160, as in LIBERO)")
-    parser.add_argument("--tile", type=int, default=128, help="the side that a camera is resized to (default: 128)")
-    parser.add_argument("--repeats", type=int, default=3)
+    add_settings(parser, "tiny")
+    parser.add_argument("--episodes", type=positive, default=16, help="of the smaller dataset (default: 16)")
+    parser.add_argument("--frames", type=positive, default=160, help="in an episode (default: 160, as in LIBERO)")
+    parser.add_argument("--tile", type=positive, help="the side that a camera is resized to (default: 128 in tiny)")
+    add_repeats(parser, 3)
+    add_trace(parser)
     parser.add_argument("--rate-only", action="store_true", help="leave out the run at ten times the episodes")
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Figures:
+    words = [f"prepare.tile_{side}={args.tile}" for side in ("height", "width") if args.tile]
+    settings, windows = read_settings(args, *words)[0], args.episodes * args.frames
+    if args.tile and settings.prepare.tiles:
+        raise UserError(f"{args.config} gives each camera's size in prepare.tiles; leave out --tile")
     with TemporaryDirectory(prefix="wamkit-bench-") as name:
         folder = Path(name)
-        for seed, camera in enumerate(CAMERAS):
-            _write_video(folder / f"{camera}.mp4", args.frames, seed)
-        windows = args.episodes * args.frames
-        small = _in_new_process(_write_dataset(folder, args.episodes, args.frames), args.tile, args.repeats)
-        figures: dict[str, Any] = {
-            "windows": windows,
-            "windows_per_second": round(windows / small["seconds"]),
-            "pyav_frames_per_second": round(windows / small["pyav_seconds"]),  # a frame is one of each camera
-            "share_of_pyav": round(small["pyav_seconds"] / small["seconds"], 2),
-            "peak_mb": round(small["peak_mb"]),
-        }
+        if settings.prepare.encoders != TINY:
+            write_encoders(folder / "encoders")
+            settings = read_settings(args, *words, f"prepare.encoders={folder / 'encoders'}")[0]
+        for seed, camera in enumerate([tile.camera for tile in settings.prepare.tiles or ()] or CAMERAS):
+            write_video(folder / f"{camera}.mp4", args.frames, seed)
+        source = write_dataset(folder, args.episodes, args.frames)
+        figures = {"windows": windows} | _in_new_process(source, windows, settings, args.repeats, args.trace)
         if not args.rate_only:
-            large = _in_new_process(_write_dataset(folder, 10 * args.episodes, args.frames), args.tile, 0)
-            figures["time_ratio_at_ten_times"] = round(large["seconds"] / small["seconds"], 1)
-            figures["memory_ratio_at_ten_times"] = round(large["peak_mb"] / small["peak_mb"], 2)
+            source = write_dataset(folder, 10 * args.episodes, args.frames)
+            large = _in_new_process(source, 10 * windows, settings, 0, None)
+            figures["time_ratio_at_ten_times"] = round(1000 * large["first_call_s"] / figures["ms"]["median"], 1)
+            figures["memory_ratio_at_ten_times"] = round(large["peak_mb"] / figures["peak_mb"], 2)
     return figures
 
 
-def _in_new_process(source: Path, tile: int, repeats: int) -> dict[str, float]:
+def _in_new_process(source: Path, windows: int, settings: Settings, repeats: int, trace: Path | None) -> Figures:
     """Peak memory is a process's own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, source, tile, repeats).result()
+        return pool.submit(_measure, source, windows, settings, repeats, trace).result()
 
 
-def _measure(source: Path, tile: int, repeats: int) -> dict[str, float]:
-    ours, theirs = [_prepare(source, tile)], []
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10))
-    for _ in range(repeats):
-        theirs.append(_pyav_alone(source, tile))
-        ours.append(_prepare(source, tile))
-    return {"seconds": median(ours), "pyav_seconds": median(theirs or [0]), "peak_mb": peak}
+def _measure(source: Path, windows: int, settings: Settings, repeats: int, trace: Path | None) -> Figures:
+    device, out = choose_device(settings.launch.device), source.with_name("shards")
+
+    def prepare() -> None:
+        plan = steps.checked_plan([str(source)], str(out), settings.prepare)
+        run_jobs(plan, steps.begin(plan), device)
+        steps.finish(plan)
+
+    def timed() -> float:
+        seconds = seconds_of(prepare, device)
+        shutil.rmtree(out)
+        return seconds
+
+    inputs, first = steps.check([str(source)], str(out), settings.prepare), timed()
+    memory = peaks(device)
+    figures = {"first_call_s": round(first, 3), "peak_mb": round(1000 * memory["peak_host_memory_gb"])} | memory
+    if not repeats:
+        return figures
+    turns = [(seconds_of(partial(_pyav_alone, source, inputs), device), timed()) for _ in range(repeats)]
+    pyav, ours = (median(kind) for kind in zip(*turns, strict=True))
+    figures |= {
+        "device": device_name(device),
+        "ms": spread([seconds for _, seconds in turns]),
+        "windows_per_second": rounded(windows / ours),
+        "pyav_frames_per_second": round(windows / pyav),  # a frame is one of each camera
+        "share_of_pyav": round(pyav / ours, 2),
+    }
+    if inputs.encoders.name != TINY:
+        floor = Floor.of(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
+        figures |= floor.report(floor.seconds(windows * vae_flops(inputs, WINDOW_FRAMES)), 1000 * ours)
+    if trace:
+        write_trace(prepare, device, trace)
+        shutil.rmtree(out)
+    return figures
 
 
-def _prepare(source: Path, tile: int) -> float:
-    settings = load_settings("tiny", [f"prepare.tile_height={tile}", f"prepare.tile_width={tile}"]).prepare
-    out = source.with_name("shards")
-    start = time.perf_counter()
-    plan = steps.checked_plan([str(source)], str(out), settings)
-    run_jobs(plan, steps.begin(plan), torch.device("cpu"))
-    steps.finish(plan)
-    seconds = time.perf_counter() - start
-    shutil.rmtree(out)
-    return seconds
+def _pyav_alone(source: Path, inputs: Inputs) -> None:
+    """A file of each camera at once, with a scaler that is kept: faster than FFmpeg's own threads and `to_ndarray`."""
+    files = [(path, tile) for tile in inputs.tiles for path in (source / tile.camera).iterdir()]
+    threads = max(1, (os.cpu_count() or 1) // len(inputs.tiles))
+    with ThreadPoolExecutor(len(inputs.tiles)) as pool:
+        list(pool.map(lambda file: _decode(*file, threads), files))
 
 
-def _pyav_alone(source: Path, tile: int) -> float:
-    """A file on each core, with a scaler that is kept: faster than FFmpeg's own threads and `to_ndarray`."""
-    start = time.perf_counter()
-    with ThreadPoolExecutor(len(CAMERAS)) as pool:
-        list(pool.map(partial(_decode, tile=tile), sorted(source.rglob("*.mp4"))))
-    return time.perf_counter() - start
-
-
-def _decode(path: Path, tile: int) -> None:
+def _decode(path: Path, tile: Tile, threads: int) -> None:
     scaler = VideoReformatter()
     with av.open(str(path)) as container:
-        container.streams.video[0].thread_count = max(1, (os.cpu_count() or 1) // len(CAMERAS))
+        container.streams.video[0].thread_count = threads
         for frame in container.decode(video=0):
-            scaler.reformat(frame, tile, tile, "rgb24", threads=1).to_ndarray()
-
-
-def _write_video(path: Path, frames: int, seed: int) -> None:
-    """A pan over a texture with detail at every scale, encoded as LeRobot encodes."""
-    os.environ.setdefault("SVT_LOG", "1")
-    random, size = np.random.default_rng(seed), (SIDE + frames, SIDE + frames)
-    layers = [Image.fromarray(random.integers(0, 256, (n, n, 3), np.uint8)).resize(size) for n in (4, 16, 64, 256)]
-    scene = np.average(np.array(layers), 0, [8, 4, 2, 1]).astype(np.uint8)
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("libsvtav1", FPS, {"g": "2", "crf": "30", "preset": "12"})
-        assert isinstance(stream, av.VideoStream)
-        stream.width = stream.height = SIDE
-        for step in range(frames):
-            view = np.ascontiguousarray(scene[step // 2 :, step:][:SIDE, :SIDE])
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(view, "rgb24")))
-        container.mux(stream.encode())
-
-
-def _write_dataset(folder: Path, episodes: int, frames: int) -> Path:
-    root = folder / f"episodes-{episodes}"
-    for name in ("meta", "data", *CAMERAS):
-        (root / name).mkdir(parents=True)
-    features = {name: {"dtype": "video"} for name in CAMERAS} | {n: {"dtype": "float32"} for n in ("action", "state")}
-    paths = {"data_path": "data/{episode_index}.parquet", "video_path": "{video_key}/{episode_index}.mp4"}
-    (root / "meta/info.json").write_text(
-        json.dumps({"codebase_version": "v2.1", "fps": FPS, "features": features} | paths)
-    )
-    lines = [json.dumps({"episode_index": n, "length": frames, "tasks": [f"task {n % 10}"]}) for n in range(episodes)]
-    (root / "meta/episodes.jsonl").write_text("\n".join(lines))
-    for number in range(episodes):
-        values = list(np.random.default_rng(number).random((frames, 7), np.float32))
-        pq.write_table(pa.table({"action": values, "state": values}), root / f"data/{number}.parquet")
-        for camera in CAMERAS:
-            (root / camera / f"{number}.mp4").hardlink_to(folder / f"{camera}.mp4")
-    return root
+            scaler.reformat(frame, tile.width, tile.height, "rgb24", threads=1).to_ndarray()

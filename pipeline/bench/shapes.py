@@ -1,11 +1,9 @@
-"""A model of a preset's size with random weights, for benchmarks that need no data."""
+"""Models of a preset's size with random weights, for benchmarks that need no data."""
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
-from typing import Any
+import gc
 
+import numpy as np
 import torch
 
 from wamkit.checkpoints.folder import DTYPES
@@ -13,74 +11,78 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
-from wamkit.pipeline.counts import synchronize
-from wamkit.pipeline.device import choose_device
+from wamkit.pipeline.bench.encoders import RandomText, random_codec
+from wamkit.pipeline.bench.measure import positive
 from wamkit.pipeline.estimate import assumed_inputs
 from wamkit.pipeline.model.compile import compile_blocks
+from wamkit.pipeline.model.fp8 import require_fp8, train_in_fp8
 from wamkit.pipeline.model.network import WorldActionModel
+from wamkit.pipeline.policy import Observation, Policy
+from wamkit.pipeline.training.lora import model_to_train
 
-WARM_UP = 3
 
-
-def add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", default="libero", metavar="NAME|FILE", help="the sizes (default: libero)")
+def add_settings(parser: argparse.ArgumentParser, default: str = "libero") -> None:
+    parser.add_argument("--config", default=default, metavar="NAME|FILE", help=f"the sizes (default: {default})")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
 
 
-def read_settings(args: argparse.Namespace) -> tuple[Settings, ModelSpec]:
-    settings = load_settings(args.config, args.overrides)
+def add_batch(parser: argparse.ArgumentParser, default: int | None = None) -> None:
+    meaning = f"samples at once (default: {default or 'train.micro_batch, or else train.max_micro_batch'})"
+    parser.add_argument("--batch", type=positive, default=default, metavar="N", help=meaning)
+
+
+def read_settings(args: argparse.Namespace, *more: str) -> tuple[Settings, ModelSpec]:
+    settings = load_settings(args.config, [*args.overrides, *more])
     return settings, ModelSpec.unscaled(settings.model.architecture, assumed_inputs(settings))
 
 
-def vae_flops(inputs: Any, frames: int) -> int:
-    from unittest.mock import patch
-
-    from diffusers import AutoencoderKLWan
-
-    from wamkit.data_prep.encoders.wan import WanCodec
-    from wamkit.pipeline.bench.counting import Counter
-
-    geometry = {"z_dim": 48, "is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2}
-    with torch.device("meta"):
-        vae = AutoencoderKLWan(base_dim=160, latents_mean=[0] * 48, latents_std=[1] * 48, **geometry)
-    with patch.object(AutoencoderKLWan, "from_pretrained", return_value=vae):
-        codec = WanCodec(__import__("pathlib").Path(), torch.device("meta"))
-    with Counter() as counter:
-        codec.encode(torch.empty(1, 3, frames, *inputs.image_size, dtype=torch.uint8, device="meta"))
-    return counter.flops
+def training_batch(args: argparse.Namespace, settings: Settings) -> int:
+    return args.batch or settings.train.micro_batch or settings.train.max_micro_batch
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", default="libero", metavar="NAME|FILE", help="the sizes (default: libero)")
-    parser.add_argument("--repeats", type=int, default=10, metavar="N", help="timed runs (default: 10)")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+def _filled(model: WorldActionModel, device: torch.device) -> WorldActionModel:
+    """Every precision gets the same weights, so that results differ by their arithmetic alone."""
+    # An earlier case's model must leave the device, and its compiled variants must not use up the limit on them.
+    torch.compiler.reset()
+    gc.collect()
+    generator = torch.Generator(device).manual_seed(0)
+    for name, weight in model.to_empty(device=device).named_parameters():
+        # A layer keeps the size of its input. Smaller weights would close the gates, and hide the blocks' errors.
+        bound = (3 / weight[0].numel()) ** 0.5 if weight.ndim > 1 else 0.1
+        values = torch.empty(weight.shape, device=device).uniform_(-bound, bound, generator=generator)
+        is_scale = weight.ndim == 1 and name.endswith(".weight")
+        weight.detach().copy_(values.add_(is_scale).bfloat16())
+    return model
 
 
-def random_model(args: argparse.Namespace) -> tuple[Settings, ModelSpec, WorldActionModel, torch.device]:
-    if args.repeats < 1:
-        raise UserError("--repeats must be above 0")
-    settings = load_settings(args.config, args.overrides)
-    spec = ModelSpec.unscaled(settings.model.architecture, assumed_inputs(settings))
-    device = choose_device(settings.launch.device)
-    model = WorldActionModel.on_meta(spec).to(DTYPES[settings.train.precision]).to_empty(device=device)
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.02)
+def meta_trainee(settings: Settings, spec: ModelSpec, device: torch.device | None) -> WorldActionModel:
+    """As `wam train` sets it up for that device, before it has weights."""
+    model = model_to_train(spec, settings)
+    model.video.recompute = model.action.recompute = settings.train.activation_checkpointing
+    if settings.train.precision == "fp8":
+        train_in_fp8(model, device)
+    return model
+
+
+def random_trainee(settings: Settings, spec: ModelSpec, device: torch.device) -> WorldActionModel:
+    model = _filled(meta_trainee(settings, spec, device), device)
     if settings.compiles_on(device.type):
         compile_blocks(model)
-    return settings, spec, model, device
+    return model
 
 
-def measure(work: Callable[[], object], device: torch.device, repeats: int) -> dict[str, Any]:
-    seconds = []
-    for _ in range(WARM_UP + repeats):
-        start = time.perf_counter()
-        work()
-        synchronize(device)
-        seconds.append(time.perf_counter() - start)
-    timed, on_gpu = [1000 * value for value in seconds[WARM_UP:]], device.type == "cuda"
-    return {
-        "device": torch.cuda.get_device_name(device) if on_gpu else f"CPU, {torch.get_num_threads()} threads",
-        "first_call_s": round(seconds[0], 2),
-        "ms": {"median": round(statistics.median(timed), 2), "min": round(min(timed), 2), "max": round(max(timed), 2)},
-        "peak_memory_gb": round(torch.cuda.max_memory_allocated(device) / 1e9, 2) if on_gpu else None,
-    }
+def random_policy(settings: Settings, spec: ModelSpec, device: torch.device) -> Policy:
+    """`train.precision` and `train.compile` stand for a policy's own options."""
+    if fp8 := settings.train.precision == "fp8":
+        if device.type != "cuda":
+            raise UserError("acting in FP8 needs a GPU with FP8 units; use train.precision=fp32 on a CPU")
+        require_fp8("train.precision=fp8", device)
+    model = _filled(WorldActionModel.on_meta(spec).to(DTYPES[settings.train.weights]), device)
+    video, text = random_codec(spec.inputs, device), RandomText(spec.inputs)
+    return Policy(spec, model, video, text, compile=settings.compiles_on(device.type), fp8=fp8)
+
+
+def random_observation(spec: ModelSpec, number: int = 0) -> Observation:
+    generator, inputs = np.random.default_rng(number), spec.inputs
+    images = {tile.camera: generator.integers(0, 256, (tile.height, tile.width, 3), np.uint8) for tile in inputs.tiles}
+    return Observation(images, generator.uniform(-1, 1, inputs.state_dim), f"open drawer {number}", number)

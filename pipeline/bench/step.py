@@ -1,14 +1,19 @@
 """A training step as one of eight ZeRO ranks takes it: forward, backward, and AdamW on an eighth of the weights."""
 
 import argparse
+from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from wamkit.pipeline.bench.shapes import add_arguments as add_arguments
-from wamkit.pipeline.bench.shapes import measure, random_model
-from wamkit.pipeline.counts import peak_flops, training_flops
+from wamkit.checkpoints.folder import DTYPES
+from wamkit.configs.settings import TrainSettings
+from wamkit.configs.spec import ModelSpec
+from wamkit.pipeline.bench.measure import Figures, Floor, Work, add_repeats, add_trace, fitting, measure, rounded
+from wamkit.pipeline.bench.shapes import add_batch, add_settings, random_trainee, read_settings, training_batch
+from wamkit.pipeline.counts import training_flops
+from wamkit.pipeline.device import choose_device
 from wamkit.pipeline.model.batch import to_device
 from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.synthetic import synthetic_batch
@@ -16,37 +21,61 @@ from wamkit.pipeline.model.synthetic import synthetic_batch
 RANKS = 8
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    settings, spec, model, device = random_model(args)
-    model.video.recompute = model.action.recompute = settings.train.activation_checkpointing
-    size = settings.train.micro_batch or settings.train.max_micro_batch
-    batch, noise = synthetic_batch(spec, size)
-    batch, noise, loss = to_device(batch, device), to_device(noise, device), FlowLoss(spec.architecture)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    add_batch(parser)
+    add_repeats(parser, 10)
+    add_trace(parser)
 
-    weights = list(model.parameters())
-    ends = list(accumulate(weight.numel() for weight in weights))
-    own = [weight for weight, end in zip(weights, ends, strict=True) if end - weight.numel() < ends[-1] / RANKS]
+
+@fitting
+def run(args: argparse.Namespace) -> Figures:
+    settings, spec = read_settings(args)
+    train, size, device = settings.train, training_batch(args, settings), choose_device(settings.launch.device)
+    model = random_trainee(settings, spec, device)
+    step = one_ranks_step(model, loss_of(model, spec, size, train.action_draws), train)
+    figures = measure(step, device, args.repeats, args.trace)
+    floor, median = Floor.of(device, DTYPES[train.weights]), figures["ms"]["median"]
+    figures |= floor.report(floor.seconds(size * training_flops(spec, train.action_draws)), median)
+    return {
+        "what": "training step, one device, communication excluded",
+        "batch": size,
+        "precision": train.precision,
+        "action_draws": train.action_draws,
+        "samples_per_s": rounded(1000 * size / median),
+        "mfu": figures["share_of_floor"],
+    } | figures
+
+
+def loss_of(model: nn.Module, spec: ModelSpec, size: int, draws: int = 1) -> Callable[[], Tensor]:
+    """On one made-up batch."""
+    device, loss = next(model.parameters()).device, FlowLoss(spec.architecture)
+    batch, noise = synthetic_batch(spec, size, draws=draws)
+    batch, noise = to_device(batch, device), to_device(noise, device)
+    return lambda: loss(model, batch, noise).total.mean()
+
+
+def first_ranks(sizes: list[int]) -> int:
+    """How many of the tensors begin in the first rank's share."""
+    return sum(start < sum(sizes) / RANKS for start in accumulate(sizes[:-1], initial=0))
+
+
+def one_ranks_step(model: nn.Module, loss: Callable[[], Tensor], train: TrainSettings) -> Work:
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    own = trained[: first_ranks([weight.numel() for weight in trained])]
     masters = [weight.detach().to(torch.float32, copy=True) for weight in own]
-    adam = torch.optim.AdamW(masters, settings.train.lr, fused=True)
+    adam = torch.optim.AdamW(masters, train.lr, fused=True)
 
     def step() -> None:
-        loss(model, batch, noise).total.mean().backward()
+        loss().backward()
         for master, gradient in zip(masters, (weight.grad for weight in own), strict=True):
             assert gradient is not None
             master.grad = gradient.float()
         model.zero_grad()
-        torch.nn.utils.clip_grad_norm_(masters, settings.train.clip)
+        torch.nn.utils.clip_grad_norm_(masters, train.clip)
         adam.step()
         adam.zero_grad()
         for weight, master in zip(own, masters, strict=True):
             weight.data.copy_(master)
 
-    figures = measure(step, device, args.repeats)
-    rate = 1000 * size / figures["ms"]["median"]
-    return {
-        "what": "training step, one device, communication excluded",
-        "batch": size,
-        "precision": settings.train.precision,
-        "samples_per_s": round(rate, 2),
-        "mfu": round(rate * training_flops(spec) / peak_flops(device, weights[0].dtype), 3),
-    } | figures
+    return step

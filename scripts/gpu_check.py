@@ -1,0 +1,157 @@
+"""`make gpu-check`: the GPU tests, and every figure that has a target on one H100.
+
+Each part is a process of its own, which leaves NAME.json and NAME.log, so one that fails loses nothing of the others.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from gpu_targets import summarise
+
+from wamkit.checkpoints.metrics import read_metrics
+
+ROOT = Path(__file__).parents[1]
+WAM = [sys.executable, "-m", "wamkit.launchers"]
+TRAIN_STEPS = 100
+FP8, SHALLOW = "train.precision=fp8", ["--repeats=1", "model.layers=2"]
+# For trying this script itself where there is no GPU.
+REHEARSAL = ["--config=tiny", "model.layers=1", "model.action_steps=2", "train.max_micro_batch=2", "launch.device=cpu"]
+
+BENCHMARKS = {
+    "step": ["step"],
+    "chunk": ["chunk", "--repeats=300"],
+    "step-fp8": ["step", FP8],
+    "chunk-fp8": ["chunk", "--repeats=300", FP8],
+    "prepare": ["prepare", "--config=libero", "--rate-only", "--episodes=10", "--repeats=1"],
+}
+# These have no target, and run only when named.
+MORE = {
+    "trace-step": ["step", "--repeats=1"],
+    "trace-chunk": ["chunk", "--repeats=1"],
+    "paradigms": ["chunk", "--repeats=100", "--each=model.paradigm=latent,explicit"],
+    "chunk-sizes": ["chunk", "--repeats=100", "--each=config=libero,robotwin", "--each=batch=1,8"],
+    "step-sizes": ["step", "--each=config=libero,robotwin", "--each=batch=4,16"],
+    "draws": ["step", "--each=train.action_draws=4,8"],
+    "server": ["server", "--real-size"],
+    "loader": ["loader", "--workers=2"],
+    "checkpoint": ["checkpoint", "--repeats=1"],
+    "export": ["export", "--repeats=1", "model.layers=12"],
+}
+PEER = {f"fastwam-{part}": ["--peer-only", f"--part={part}"] for part in ("step", "act", "prepare")}
+UNTIMED, TRAINING = ["tests", "accuracy"], {"train": "train.precision=bf16", "train-fp8": FP8}
+
+
+class Check:
+    def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
+        self.args, self.out, self.scratch, self.failed = args, args.out, scratch, {}
+        self.sizes = REHEARSAL if args.rehearse else []
+        self.environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "compiled")}
+
+    def run(self, parts: list[str]) -> None:
+        # Compiling takes most of the time and little of the GPU, so all parts first do that side by side.
+        early = {name: self._command(name) for name in parts if name in UNTIMED}
+        for name in parts:
+            if name.startswith(("step", "chunk")) and name in BENCHMARKS:
+                early[f"compile-{name}"] = [*self._command(name), *SHALLOW]
+            elif name == "fastwam-act":
+                early[f"compile-{name}"] = [*self._command(name), "--repeats=1"]
+        with ThreadPoolExecutor(max(1, len(early))) as pool:
+            list(pool.map(self._run, early, early.values()))
+        for tuning in self.scratch.rglob("*.best_config"):  # chosen on a busy GPU
+            tuning.unlink()
+        for name in parts:
+            if name in TRAINING:
+                self._train(name)
+            elif name not in early:
+                self._run(name, self._command(name))
+            self.report()
+
+    def _command(self, name: str) -> list[str]:
+        if name == "tests":
+            files = [str(file) for file in ROOT.glob("tests/test_*.py") if "mark.gpu" in file.read_text()]
+            return [sys.executable, "-m", "pytest", "-m", "gpu", *sorted(files)]
+        if name == "accuracy":
+            return [*WAM, "bench", "accuracy", "--batch=16", "model.layers=4", *self.sizes]
+        if name in PEER:
+            script = ROOT / "scripts/compare_fastwam.py"
+            return [sys.executable, str(script), self.args.fastwam, *PEER[name], "--repeats=10", *self.sizes]
+        trace = [f"--trace={self.out / name}.json.gz"] if name.startswith("trace-") else []
+        return [*WAM, "bench", *(BENCHMARKS | MORE)[name], *trace, *self.sizes]
+
+    def _train(self, name: str) -> None:
+        """`wam train` at 12 layers, on the bundled demos at LIBERO's token count. Each run sees the same noise."""
+        shards, run_dir, steps = self.scratch / "shards", self.scratch / name, 3 if self.args.rehearse else TRAIN_STEPS
+        side = ["prepare.tile_height=224", "prepare.tile_width=448"]
+        sizes = ["prepare.tile_height=32", "prepare.tile_width=32"] if self.args.rehearse else side
+        words = ["--config=libero", "prepare.tiles=null", "prepare.encoders=tiny", *sizes, "model.layers=12"]
+        words += ["model.init=null", "data.delta_actions=[]", "train.global_batch=16", "train.steps=1000"]
+        words += ["launch.processes=1", TRAINING[name], *self.sizes]
+        if not (shards / "manifest.json").exists():
+            self._run("shards", [*WAM, "prepare", "sample", f"--out={shards}", *words, "launch.device=cpu"])
+        # It is ended before its last step, which would write a checkpoint of 30 GB.
+        command = [*WAM, "train", *words, f"data.shards={shards}", f"run.dir={run_dir}"]
+        self._run(name, command, until=lambda: len(read_metrics(str(run_dir))) >= steps)
+        (self.out / f"{name}.json").write_text(json.dumps(read_metrics(str(run_dir))[:steps], indent=1))
+
+    def _run(self, name: str, command: list[str], until: Callable[[], bool] = lambda: False) -> None:
+        start, log, result = time.monotonic(), self.out / f"{name}.log", self.out / f"{name}.json"
+        gives_json = name not in ("tests", "shards", *TRAINING) and not name.startswith("compile-")
+        with log.open("w") as errors, result.open("w") if gives_json else nullcontext(errors) as output:
+            process = subprocess.Popen(command, stdout=output, stderr=errors, env=self.environment, process_group=0)
+            try:
+                while process.poll() is None and not until() and time.monotonic() - start < self.args.timeout:
+                    time.sleep(0.2)
+                status = 0 if until() else process.poll()
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        outcome = "done" if status == 0 else f"{'timed out' if status is None else 'failed'}; see {log}"
+        print(f"{name}: {outcome} ({time.monotonic() - start:.0f} s)", file=sys.stderr, flush=True)
+        # Compiling ahead only saves time, and the part itself will tell whether it works.
+        if status != 0 and not name.startswith("compile-"):
+            self.failed[name] = outcome
+
+    def report(self) -> dict:
+        summary = summarise(self.out) | {"failed": self.failed}
+        (self.out / "summary.json").write_text(json.dumps(summary, indent=1, ensure_ascii=False))
+        return summary
+
+
+def main(argv: list[str] | None = None) -> int:
+    usual = [*UNTIMED, *BENCHMARKS, *PEER, *TRAINING]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: {' '.join(usual)}; also {' '.join(MORE)}")
+    parser.add_argument("--fastwam", metavar="PATH", help="a checkout of Fast-WAM, to time beside ours")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"))
+    parser.add_argument("--timeout", type=float, default=300, metavar="S", help="for each part (default: 300)")
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, at tiny sizes")
+    args = parser.parse_args(argv)
+    if unknown := set(args.parts) - {*usual, *MORE}:
+        parser.error(f"there is no part {min(unknown)}; --help lists them")
+    if not args.fastwam and set(args.parts) & set(PEER):
+        parser.error("Fast-WAM's parts need its checkout: --fastwam PATH, or FASTWAM=PATH for make")
+    parts = args.parts or [name for name in usual if args.fastwam or name not in PEER]
+    args.out.mkdir(parents=True, exist_ok=True)
+    # A whole run must not set an earlier one's figures beside its own.
+    for name in args.parts or [*usual, *MORE]:
+        (args.out / f"{name}.json").unlink(missing_ok=True)
+    with TemporaryDirectory(prefix="wamkit-") as scratch:
+        check = Check(args, Path(scratch))
+        check.run(parts)
+    print(json.dumps(check.report(), indent=1, ensure_ascii=False))
+    return int(bool(check.failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

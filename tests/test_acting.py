@@ -84,7 +84,8 @@ def own_compile_cache(monkeypatch, tmp_path_factory):
 @pytest.fixture(scope="module")
 def wan(tmp_path_factory):
     folder = str(make_wan_encoders(tmp_path_factory.mktemp("wan")))
-    return make_spec(inputs={"encoders": identify_encoders(folder)[0], "text_dim": TEXT_DIM}), folder
+    inputs = {"encoders": identify_encoders(folder)[0], "text_dim": TEXT_DIM}
+    return make_spec(inputs=inputs, paradigm="explicit"), folder  # which has both kinds of video pass
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -9,6 +9,7 @@ import gc
 import json
 import statistics
 import sys
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -138,7 +139,8 @@ def compare(args: argparse.Namespace) -> None:
     )
     figures = {"device": device_name(comparison.device), "precision": comparison.settings.train.precision}
     for part in parts:
-        figures[part] = getattr(comparison, part)()
+        with redirect_stdout(sys.stderr):
+            figures[part] = getattr(comparison, part)()
         print(part, json.dumps(figures[part]), file=sys.stderr)
     print(json.dumps(figures, indent=1))
 

@@ -6,6 +6,7 @@ Each part is a process of its own, which leaves NAME.json and NAME.log, so one t
 import argparse
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -48,14 +49,16 @@ MORE = {
     "export": ["export", "--repeats=1", "model.layers=12"],
 }
 PEER = {f"fastwam-{part}": ["--peer-only", f"--part={part}"] for part in ("step", "act", "prepare")}
-UNTIMED, TRAINING = ["tests", "accuracy"], {"train": "train.precision=bf16", "train-fp8": FP8}
+TESTS = sorted(file.stem for file in ROOT.glob("tests/test_*.py") if "mark.gpu" in file.read_text())
+UNTIMED, TRAINING = [*TESTS, "accuracy"], {"train": "train.precision=bf16", "train-fp8": FP8}
 
 
 class Check:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
         self.args, self.out, self.scratch, self.failed = args, args.out, scratch, {}
         self.sizes = REHEARSAL if args.rehearse else []
-        self.environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "compiled")}
+        caches = {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "compiled"), "XDG_CACHE_HOME": str(scratch / "home")}
+        self.environment = os.environ | caches
 
     def run(self, parts: list[str]) -> None:
         # Compiling takes most of the time and little of the GPU, so all parts first do that side by side.
@@ -67,7 +70,9 @@ class Check:
                 early[f"compile-{name}"] = [*self._command(name), "--repeats=1"]
         with ThreadPoolExecutor(max(1, len(early))) as pool:
             list(pool.map(self._run, early, early.values()))
-        for tuning in self.scratch.rglob("*.best_config"):  # chosen on a busy GPU
+        # The kernels stay, but not the launch settings that were chosen on a busy GPU.
+        shutil.rmtree(self.scratch / "home", ignore_errors=True)
+        for tuning in list(self.scratch.rglob("*.best_config")):
             tuning.unlink()
         for name in parts:
             if name in TRAINING:
@@ -77,9 +82,8 @@ class Check:
             self.report()
 
     def _command(self, name: str) -> list[str]:
-        if name == "tests":
-            files = [str(file) for file in ROOT.glob("tests/test_*.py") if "mark.gpu" in file.read_text()]
-            return [sys.executable, "-m", "pytest", "-m", "gpu", *sorted(files)]
+        if name in TESTS:
+            return [sys.executable, "-m", "pytest", "-m", "gpu", str(ROOT / f"tests/{name}.py")]
         if name == "accuracy":
             return [*WAM, "bench", "accuracy", "--batch=16", "model.layers=4", *self.sizes]
         if name in PEER:
@@ -105,7 +109,7 @@ class Check:
 
     def _run(self, name: str, command: list[str], until: Callable[[], bool] = lambda: False) -> None:
         start, log, result = time.monotonic(), self.out / f"{name}.log", self.out / f"{name}.json"
-        gives_json = name not in ("tests", "shards", *TRAINING) and not name.startswith("compile-")
+        gives_json = name not in (*TESTS, "shards", *TRAINING) and not name.startswith("compile-")
         with log.open("w") as errors, result.open("w") if gives_json else nullcontext(errors) as output:
             process = subprocess.Popen(command, stdout=output, stderr=errors, env=self.environment, process_group=0)
             try:

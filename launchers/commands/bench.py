@@ -4,7 +4,9 @@ import argparse
 import importlib
 import json
 import logging
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from itertools import product
 from typing import Any
 
@@ -36,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     )
     options = parser.parse_intermixed_args(args.options)
     if not options.each:
-        print(json.dumps(benchmark.run(options), indent=1))
+        print(json.dumps(_figures(benchmark.run, options), indent=1))
         return 0
     if getattr(options, "trace", None):
         raise UserError("--trace writes one case; leave out --each")
@@ -54,10 +56,15 @@ def _choices(text: str) -> list[str]:
     return [f"{name}={value}" if "." in name else f"--{name}={value}" for value in values.split(",")]
 
 
+def _figures(work: Callable[[Any], dict[str, Any]], options: argparse.Namespace) -> dict[str, Any]:
+    with redirect_stdout(sys.stderr):  # DeepSpeed, which other libraries import, logs to stdout.
+        return work(options)
+
+
 def _run_case(name: str, work: Callable[[Any], dict[str, Any]], options: argparse.Namespace) -> dict[str, Any]:
     """A batch that does not fit must not lose the figures of those that do."""
     try:
-        figures = work(options)
+        figures = _figures(work, options)
     except UserError as error:
         figures = {"error": str(error)}
     log.info("%s: %s", name, json.dumps(figures))

@@ -36,7 +36,12 @@ def run(args: argparse.Namespace) -> Figures:
     device, dtype = choose_device(settings.launch.device), DTYPES[settings.train.weights]
     policy = random_policy(settings, spec, device)
     observations = [random_observation(spec, number) for number in range(args.batch)]
-    figures = measure(partial(policy.act_batch, observations), device, args.repeats, args.trace)
+
+    def act() -> None:
+        policy.warm_up(args.batch)  # Only the first call finds anything to do.
+        policy.act_batch(observations)
+
+    figures = measure(act, device, args.repeats, args.trace)
 
     floor = Floor.of(device, dtype)
     least = _least_seconds(spec, args.batch, floor, dtype)

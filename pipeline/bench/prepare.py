@@ -74,8 +74,8 @@ def run(args: argparse.Namespace) -> Figures:
 
 
 def _in_new_process(source: Path, windows: int, settings: Settings, repeats: int, trace: Path | None) -> Figures:
-    """Peak memory is a process's own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """Peak memory is a process's own. What libraries print in it goes to stderr."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.dup2, (2, 1)) as pool:
         return pool.submit(_measure, source, windows, settings, repeats, trace).result()
 
 
@@ -94,7 +94,8 @@ def _measure(source: Path, windows: int, settings: Settings, repeats: int, trace
 
     inputs, first = steps.check([str(source)], str(out), settings.prepare), timed()
     memory = peaks(device)
-    figures = {"first_call_s": round(first, 3), "peak_mb": round(1000 * memory["peak_host_memory_gb"])} | memory
+    figures: Figures = {"first_call_s": round(first, 3), "peak_mb": round(1000 * memory["peak_host_memory_gb"])}
+    figures |= memory
     if not repeats:
         return figures
     turns = [(seconds_of(partial(_pyav_alone, source, inputs), device), timed()) for _ in range(repeats)]
@@ -120,7 +121,7 @@ def _pyav_alone(source: Path, inputs: Inputs) -> None:
     files = [(path, tile) for tile in inputs.tiles for path in (source / tile.camera).iterdir()]
     threads = max(1, (os.cpu_count() or 1) // len(inputs.tiles))
     with ThreadPoolExecutor(len(inputs.tiles)) as pool:
-        list(pool.map(lambda file: _decode(*file, threads), files))
+        list(pool.map(partial(_decode, threads=threads), *zip(*files, strict=True)))
 
 
 def _decode(path: Path, tile: Tile, threads: int) -> None:

@@ -66,6 +66,24 @@ def test_blocks_compile_whole_once_for_all_layers_and_instructions(plain):
     assert counter.frame_count == 10
 
 
+def test_model_and_loss_are_one_graph_forward_and_backward_for_all_batches():
+    torch._dynamo.reset()
+    spec, counter = make_spec(), CompileCounterWithBackend("aot_eager")
+    model = load_weights(WorldActionModel.on_meta(spec), random_weights(spec), CPU, torch.float32, "random")
+    loss = FlowLoss(spec.architecture)
+    whole = torch.compile(lambda *inputs: loss(model, *inputs).total.mean(), backend=counter, fullgraph=True)
+    for seed, tokens in enumerate([11, 2, 16]):
+        batch, noise = synthetic_batch(spec, 4, seed, tokens, draws=2)
+        batch.has_actions[seed] = batch.conditions.has_state[seed] = False
+        torch._dynamo.mark_dynamic(batch.conditions.text, 0)
+        got, want = (
+            torch.autograd.grad(value, list(model.parameters()))
+            for value in (whole(batch, noise), loss(model, batch, noise).total.mean())
+        )
+        torch.testing.assert_close(got, want)
+    assert counter.frame_count == 1
+
+
 def test_nothing_reads_a_tensors_value_on_the_host():
     """Fake tensors have no values, so anything that would wait for a GPU fails on them."""
     model, inputs, loss = model_on(CPU), inputs_on(CPU), FlowLoss(SPEC.architecture)
@@ -136,13 +154,17 @@ def test_training_on_a_gpu_agrees_with_the_cpu(tmp_path, small_run):
 
 
 @pytest.mark.slow
-def test_compiled_blocks_agree_with_plain_ones_under_deepspeed(tmp_path, small_run):
-    words = [*small_run, "train.steps=10", "train.micro_batch=2"]
+@pytest.mark.parametrize("backend", ["aot_eager_decomp_partition", "inductor"])
+def test_compiled_blocks_agree_with_plain_ones_under_deepspeed(tmp_path, small_run, backend):
+    words = [*small_run, "train.steps=10", "train.micro_batch=2", "train.action_draws=2"]
     layouts = {
         "zero-2": ["parallel.zero=2"],
+        "tensor-2": ["parallel.tensor=2"],
         "zero-3": ["parallel.zero=3", "train.activation_checkpointing=true"],
     }
-    compiled = [job(tmp_path / name, *words, "train.compile=true", *layout) for name, layout in layouts.items()]
+    compiled = [
+        job(tmp_path / name, *words, "train.compile=true", *layout, backend=backend) for name, layout in layouts.items()
+    ]
     launch(2, [job(tmp_path / "plain", *words), *compiled])
     for name in layouts:
         assert_agree(tmp_path / name, tmp_path / "plain")

@@ -13,6 +13,7 @@ from wamkit.checkpoints.released import read_released
 from wamkit.configs.model import Architecture
 from wamkit.pipeline.acting.chunk import Chunk, Given
 from wamkit.pipeline.model.batch import Batch, Conditions, Noise, pack_text
+from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.model.flow import LossWeight
 from wamkit.pipeline.model.initial import ROBOT_WEIGHTS, resize_weight
 from wamkit.pipeline.model.loss import FlowLoss
@@ -76,9 +77,13 @@ def test_no_entry_is_left_out():
     assert sorted(GRAD_NORMS) == sorted(TRAINING)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("paradigm", TRAINING)
-def test_velocities_losses_and_gradients(paradigm):
+def test_velocities_losses_and_gradients(paradigm, compiled):
     model = oracle_model(paradigm=paradigm)
+    if compiled:
+        # The graphs that Inductor would be given, with their recomputation, run operator by operator.
+        compile_blocks(model, backend="aot_eager_decomp_partition", fullgraph=True)
     got = {}
     model.register_forward_hook(lambda _, __, out: got.update(video_velocity=out[0], action_velocity=out[1][:, 0]))
     losses = FlowLoss(model.architecture)(model, *oracle_batch())

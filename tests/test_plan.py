@@ -2,17 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
-import torch
-from torch._subclasses import FakeTensorMode
 
 from wamkit.configs.load import load_settings
 from wamkit.configs.spec import ModelSpec
 from wamkit.launchers.cli import main
+from wamkit.pipeline.bench.counts import count_training
 from wamkit.pipeline.estimate import assumed_inputs, estimate
-from wamkit.pipeline.model.loss import FlowLoss
-from wamkit.pipeline.model.network import WorldActionModel
-from wamkit.pipeline.model.synthetic import synthetic_batch
 
 
 def test_the_papers_run_fits_eight_h100s(capsys):
@@ -45,29 +42,28 @@ def test_steps_and_the_size_of_shards_come_from_the_data(small_shards, capsys):
     assert "This fits 80 GB." in capsys.readouterr().out
 
 
-def test_planned_activations_are_those_that_uncompiled_blocks_keep():
-    def planned_and_kept(layers):
-        settings = load_settings("libero", [f"model.layers={layers}", "train.compile=false"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "train.compile=false",
+        "train.compile=false train.action_draws=4 model.paradigm=latent",
+        "train.compile=false train.action_draws=4 model.future=zeros",
+        pytest.param("train.compile=true", marks=pytest.mark.slow),
+        pytest.param("train.compile=true train.action_draws=8", marks=pytest.mark.slow),
+    ],
+)
+def test_the_plan_of_one_more_layer_is_what_the_model_keeps_and_multiplies(words):
+    def planned_and_counted(layers):
+        settings = load_settings("libero", [f"model.layers={layers}", *words.split()])
         spec = ModelSpec.unscaled(settings.model.architecture, assumed_inputs(settings))
-        inputs, loss, storages = synthetic_batch(spec, 16), FlowLoss(spec.architecture), {}
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            with torch.device("cpu"):
-                model = WorldActionModel(spec.architecture, 4096, 7, 8, (14, 28))
-            for module in model.modules():
-                module._parameters = {n: torch.nn.Parameter(p.bfloat16()) for n, p in module._parameters.items()}
+        plan, counts = estimate(settings, 8), count_training(settings, spec, 16, settings.train.compile)
+        planned = [plan["memory_gb"]["activations"] / 16, plan["tflop_per_sample"]]
+        return np.array([planned, [counts["saved_activation_gb_per_sample"], counts["train_tflop_per_sample"]]])
 
-            def keep(tensor):
-                storages[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes()
-                return tensor
+    planned, counted = planned_and_counted(3) - planned_and_counted(2)
+    print(f"one more layer, GB and TFLOP a sample: planned {planned}, counted {counted}")
+    assert planned == pytest.approx(counted, rel=0.05)
 
-            with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-                losses = loss(model, *inputs)
-        assert losses.total.requires_grad
-        weights = sum(parameter.nbytes for parameter in model.parameters())
-        return torch.tensor(
-            [estimate(settings, 8)["memory_gb"]["activations"], (sum(storages.values()) - weights) / 1e9]
-        )
 
-    planned, kept = (planned_and_kept(2) - planned_and_kept(1)).tolist()
-    print(f"one more layer: planned {planned:.2f} GB, kept {kept:.2f} GB")
-    assert planned == pytest.approx(kept, rel=0.2)
+def test_fp8_is_planned_as_bf16_is():
+    assert estimate(load_settings("libero", ["train.precision=fp8"]), 8) == estimate(load_settings("libero"), 8)

@@ -24,6 +24,13 @@ class Test(EvalSettings):
 
     benchmark: Literal["metaworld", "libero", "libero-plus", "robotwin"]
 
+    @model_validator(mode="after")
+    def _check_robotwin(self) -> Self:
+        # Otherwise a model would be scored on whatever RoboTwin has played so far.
+        if self.benchmark == "robotwin" and not (self.groups and (self.tasks or self.protocol == "paper")):
+            raise ValueError("robotwin needs `groups`, and either `tasks` or `protocol: paper`")
+        return self
+
 
 class Recording(Frozen):
     tasks: Annotated[Several[Text], Field(min_length=1)]

@@ -30,6 +30,7 @@ class Stage(NamedTuple):
     nodes: int = 1
     gpus: int = 0  # on each node
     whole_nodes: bool = False  # otherwise it takes one GPU's share of the CPUs, and `small_memory`
+    after: str = "afterok"  # how the stage before it must have ended
 
 
 class Chain:
@@ -49,7 +50,7 @@ class Chain:
         """What `submit` would queue."""
         scripts = []
         for number, stage in enumerate(self.stages):
-            options = self._options(stage, f"afterok:<{self.stages[number - 1].name}>" if number else None)
+            options = self._options(stage, f"{stage.after}:<{self.stages[number - 1].name}>" if number else None)
             if len(stage.commands) > 1:
                 options["map_count"] = len(stage.commands)
             command = f"{self._python()} -u -m submitit.core._submit {shlex.quote(str(self.folder))}"
@@ -67,7 +68,7 @@ class Chain:
             for stage in self.stages:
                 executor = submitit.SlurmExecutor(self.folder, python=self._python())
                 executor.update_parameters(
-                    **self._options(stage, f"afterok:{self.jobs[-1]}" if self.jobs else dependency)
+                    **self._options(stage, f"{stage.after}:{self.jobs[-1]}" if self.jobs else dependency)
                 )
                 job = executor.map_array(run_job, stage.commands)[0]
                 self.jobs.append(job.job_id.partition("_")[0])

@@ -94,7 +94,8 @@ def add_evals(chain: Chain, model: str, evaluations: Sequence[dict[str, Any]]) -
         jobs = options.get("jobs") or EvalSettings().jobs
         parts += [[*words, f"--part={index}/{jobs}"] for index in range(jobs)]
         gathers.append([*words, "--gather"])
-    chain.stages += [Stage("eval", parts, gpus=gpus), Stage("gather", gathers)]
+    # Gathering refuses missing episodes by itself, and one evaluation's failure must not cost the others their totals.
+    chain.stages += [Stage("eval", parts, gpus=gpus), Stage("gather", gathers, after="afterany")]
 
 
 def send(chain: Chain, dry_run: bool) -> None:

@@ -1,6 +1,7 @@
 """The steps of a study as `wam` commands, run on this machine or queued on Slurm."""
 
 import logging
+import shutil
 import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,10 +10,13 @@ from wamkit.configs import storage
 from wamkit.configs.errors import UserError, some
 from wamkit.configs.settings import Settings
 from wamkit.configs.signals import INTERRUPTED
+from wamkit.data_prep.encoders import fetch_encoders
+from wamkit.data_prep.shards import ShardSet
 from wamkit.launchers import stages
 from wamkit.launchers.arguments import as_words
-from wamkit.launchers.fresh import run_fresh
+from wamkit.launchers.fresh import run_command
 from wamkit.launchers.slurm import Chain, Stage
+from wamkit.launchers.study_checks import check_actions
 from wamkit.pipeline.study.folder import StudyFolder
 from wamkit.pipeline.study.plan import Cell
 
@@ -33,12 +37,13 @@ class Work(NamedTuple):
 
     def evaluations(self, run: str) -> dict[Cell, dict[str, object]]:
         """The options of each `wam eval` that is left."""
-        left: dict[Cell, dict[str, object]] = {}
-        for cell in self.folder.unscored(run) if self.evaluates else []:
-            options = self.folder.plan.options(cell) | {"out": self.folder.at(cell.folder)}
-            options |= {"video_steps": cell.video_steps}
+        folder, left = self.folder, {}
+        # RoboTwin's results are read again each time, since its folder may have changed.
+        cells = folder.runs[run] if self.robotwin else folder.unscored(run)
+        for cell in cells if self.evaluates else []:
+            options = folder.plan.options(cell) | {"out": folder.at(cell.folder), "video_steps": cell.video_steps}
             if options["benchmark"] != "robotwin":
-                left[cell] = {"videos": VIDEOS} | options
+                left[cell] = {"videos": VIDEOS} | folder.plan.loading() | options
             elif self.robotwin:
                 left[cell] = options | {"read": self.robotwin}
         return left
@@ -48,13 +53,13 @@ def run_share(work: Work, index: int, count: int) -> bool:
     """Whether it was not stopped. What fails is left, so that one run that diverges does not hold up the rest."""
     folder = work.folder
     for run in list(folder.runs)[index::count]:
-        if work.trains and not folder.has_model(run):
+        if work.trains and folder.is_untrained(run):
             log.info("\n== %s", run)
-            if run_fresh(["run"], work.settings(run)) == INTERRUPTED:
+            if run_command(["run"], work.settings(run)) == INTERRUPTED:
                 return False
         for cell, options in work.evaluations(run).items() if folder.has_model(run) else []:
             log.info("\n== %s", cell.folder)
-            if run_fresh(["eval", folder.model(run), *as_words(options)]) == INTERRUPTED:
+            if run_command(["eval", folder.model(run), *as_words(options)]) == INTERRUPTED:
                 return False
     return True
 
@@ -63,9 +68,14 @@ def queue(work: Work, cluster: str, shared: Settings, sources: Sequence[str], dr
     """A chain for each run, all after the one that prepares, and then the report, whatever became of them."""
     folder, first, chains = work.folder, stages.new_chain(cluster, shared), []
     coming = stages.add_prepare(first, sources, work.shards) if sources else None
+    if work.evaluates:
+        inputs = coming or ShardSet(work.shards).manifest.inputs
+        check_actions(folder, inputs.action_dim)
+        # Training does not need them, so nothing else would find them missing before its end.
+        fetch_encoders(folder.plan.loading().get("encoders", inputs.encoders.name), first.cluster.offline)
     for run in folder.runs:
         chain = stages.new_chain(cluster, work.settings(run))
-        if work.trains and not folder.has_model(run):
+        if work.trains and folder.is_untrained(run):
             stages.add_train(chain, coming)
             chain.stages.append(Stage("export", [["export", f"--out={folder.model(run)}", folder.at(run)]]))
         if (chain.stages or folder.has_model(run)) and (left := work.evaluations(run)):
@@ -97,7 +107,7 @@ def _submit(first: Chain, chains: list[Chain], last: Chain, record: str) -> None
 
 
 def refuse_if_queued(folder: StudyFolder) -> None:
-    if not storage.exists(record := folder.at("jobs.json")):
+    if not storage.exists(record := folder.at("jobs.json")) or not shutil.which("squeue"):
         return
     live = subprocess.run(["squeue", "-h", "-o", "%F"], capture_output=True, text=True)
     if live.returncode:

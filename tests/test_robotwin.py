@@ -96,6 +96,7 @@ def test_results_are_read_and_gaps_and_doubles_are_named(served, tmp_path, capsy
     assert "no result for place_fan in demo_randomized" in read()
     leave("place_fan", "demo_randomized", 0.29)
     assert "10 episodes cannot give" in read("--trials=10")
+    assert "all 50 tasks with unseen instructions, and" in read("--protocol=paper")
     read(status=0)
     results = json.loads((tmp_path / "results.json").read_text())
     assert (results["successes"], results["episodes"]) == (186, 400)
@@ -109,7 +110,10 @@ def test_results_are_read_and_gaps_and_doubles_are_named(served, tmp_path, capsy
 
 def test_a_study_waits_for_robotwins_results_and_takes_a_columns_tasks(tmp_path, small_shards):
     columns = {"held-out": {"full": {"tasks": "place_fan"}}}
-    study, out = small_study(tmp_path, eval={"benchmark": "robotwin"}, columns=columns), tmp_path / "out"
+    study, out = (
+        small_study(tmp_path, eval={"benchmark": "robotwin", "groups": "demo_clean"}, columns=columns),
+        tmp_path / "out",
+    )
     words = ["study", study, small_shards, f"--out={out}", "--only=train,eval,report"]
     name = re.search(r"seed-0/model, as (wam-\w+)", wam(*words, status=1).stderr)[1]
     for task, rate in {"lift_pot": 1.0, "place_fan": 0.29}.items():

@@ -3,7 +3,9 @@
 import base64
 import io
 import json
+import os
 import re
+import shutil
 import signal
 import subprocess
 
@@ -15,6 +17,7 @@ from servers import wait_for
 from support import WAM, wam
 
 from wamkit.checkpoints.folder import read_model
+from wamkit.checkpoints.store import committed_steps
 from wamkit.configs import storage
 from wamkit.configs.load import load_settings
 from wamkit.configs.study import load_study
@@ -84,7 +87,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path, capsys):
 def paired(*seeds):
     """Two scores, from each seed's pairs of outcomes."""
     keyed = {(seed, trial): pair for seed, pairs in enumerate(seeds) for trial, pair in enumerate(pairs)}
-    return [Score(0, 0, {}, {key: pair[side] for key, pair in keyed.items()}) for side in (0, 1)]
+    return [Score(0, 0, 0, {}, {key: pair[side] for key, pair in keyed.items()}) for side in (0, 1)]
 
 
 def test_a_paired_interval_covers_the_truth_and_is_narrower_than_an_unpaired_one():
@@ -114,23 +117,28 @@ def test_a_seed_counts_only_when_whole_and_the_report_says_so(tmp_path):
         if counts := found.get((cell.seed, cell.split)):
             results = {"successes": counts[0], "episodes": 4, "crashed": counts[1]}
             storage.write_manifest(folder.at(cell.folder, "results.json"), "results", 1, results)
-    assert score_of(folder, plan.rows[0], "clean")[:3] == (4, 8, {0: 0.5})
+    assert score_of(folder, plan.rows[0], "clean")[:4] == (12, 16, 1, {0: 0.5, 2: 1})
     write_report(folder)
     page = (tmp_path / "out" / "report.html").read_text()
-    assert all(text in page for text in ("2 of 6 evaluations", "50.0%", "paper 73.6%", "&lt;script&gt;{{ 7 * 7 }}"))
+    assert all(
+        text in page
+        for text in ("2 of 6 evaluations", "75.0%", "1 more crashed", "paper 73.6%", "&lt;script&gt;{{ 7 * 7 }}")
+    )
     assert not any(text in page for text in ("<script", "secret", str(tmp_path)))
+    assert plan_study(plan.study, ["train.steps=20"]).paper == {}
 
 
 def test_a_study_is_stopped_goes_on_and_refuses_to_mix_unlike_runs(tmp_path, osmesa, capsys):
     ablations = {"columns": "clean", "video_steps": [1, 2], "future": "queries"}
     study, out = small_study(tmp_path, paradigms=["explicit", "simple"], ablations=ablations), tmp_path / "out"
     first = out / "runs/full/explicit/seed-0"
-    with subprocess.Popen([*WAM, "study", study, f"--out={out}"], stderr=subprocess.PIPE, text=True) as stopped:
+    words = ["study", study, f"--out={out}"]
+    with subprocess.Popen([*WAM, *words], stderr=subprocess.PIPE, text=True) as stopped:
         wait_for((first / "model/config.json").exists, 200)
         stopped.send_signal(signal.SIGTERM)
         assert "Traceback" not in stopped.communicate(timeout=60)[1]
     assert stopped.returncode == 75
-    done = wam("study", study, f"--out={out}")
+    done = wam(*words)
     assert re.findall(r"== runs/full/([\w-]+)/seed-0$", done.stderr, re.MULTILINE) == ["simple", "simple-queries"]
     assert read_model(out / "runs/full/simple-queries/seed-0/model").spec.architecture.future == "queries"
     ids = {json.loads(file.read_text())["model_id"] for file in first.glob("eval/*/results.json")}
@@ -147,10 +155,24 @@ def test_a_study_is_stopped_goes_on_and_refuses_to_mix_unlike_runs(tmp_path, osm
     with av.open(io.BytesIO(base64.b64decode(sources[-1].partition(",")[2]))) as video:
         assert [frame.width for frame in video.decode(video=0)] == [128] * 3
 
-    assert "==" not in wam("study", study, f"--out={out}").stderr
-    for words, message in [(["train.lr=1"], "train.lr: 0.002 → 1.0"), (["sample"], "without some of this data")]:
-        assert main(["study", study, f"--out={out}", *words]) == 1
-        assert message in capsys.readouterr().err
+    def refused(*more):
+        assert main([*words, *more]) == 1
+        return capsys.readouterr().err
+
+    shutil.rmtree(out / "runs/full/simple-queries/seed-0/model")
+    assert "==" not in wam(*words).stderr
+    assert "train.lr: 0.002 → 1.0" in refused("train.lr=1")
+    assert "prepare.tile_height: 32 → 64" in refused("prepare.tile_height=64")
+    assert "without some of this data" in refused("sample")
+    results = first / "eval/clean/results.json"
+    true = json.loads(results.read_text())
+    for change, message in [
+        ({"weights_hash": "0"}, "other weights"),
+        ({"max_steps": 9}, "played with max_steps 9"),
+        ({"versions": {"mujoco": "1.0"}}, "played with mujoco 1.0"),
+    ]:
+        results.write_text(json.dumps(true | change))
+        assert message in refused()
 
     # More trials reuse the models and the episodes.
     kept = {file: file.stat().st_mtime_ns for file in out.glob("runs/full/simple/seed-0/eval/*/episodes/*")}
@@ -166,3 +188,19 @@ def test_a_run_that_fails_does_not_hold_up_the_others(tmp_path, small_shards):
     done = wam("study", study, small_shards, f"--out={tmp_path / 'out'}", "--only=train", status=1)
     assert "not finished: runs/wild/simple/seed-0;" in done.stderr
     assert (tmp_path / "out/runs/full/simple/seed-0/model/config.json").exists()
+
+
+def test_a_signal_to_the_whole_process_group_saves_the_run(tmp_path, small_shards):
+    words = ["study", small_study(tmp_path), small_shards, f"--out={tmp_path / 'out'}", "--only=train"]
+    run = tmp_path / "out/runs/full/simple/seed-0"
+    with subprocess.Popen([*WAM, *words, "train.steps=99999", "checkpoint.every=99999"], process_group=0) as study:
+        wait_for((run / "metrics.jsonl").exists, 200)
+        os.killpg(study.pid, signal.SIGTERM)
+    assert study.returncode == 75
+    assert committed_steps(str(run))
+
+
+def test_data_that_the_simulator_cannot_play_is_refused_before_training(tmp_path, small_shards, capsys):
+    assert main(["study", small_study(tmp_path), str(small_shards), f"--out={tmp_path / 'out'}"]) == 1
+    assert "metaworld takes 4 action values, and the data has" in capsys.readouterr().err
+    assert not (tmp_path / "out/runs").exists()

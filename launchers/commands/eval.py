@@ -18,7 +18,7 @@ from wamkit.pipeline.simulators.libero_plus import LiberoPlus
 from wamkit.pipeline.simulators.metaworld_benchmark import MetaWorldBenchmark
 
 BENCHMARKS: dict[str, type[Benchmark]] = {kind.name: kind for kind in (MetaWorldBenchmark, Libero, LiberoPlus)}
-READ_OPTIONS = {"trials", "tasks", "groups"}
+READ_OPTIONS = {"trials", "tasks", "groups", "protocol"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         if args.benchmark != "robotwin" or not args.read or given.keys() - READ_OPTIONS or cluster or args.part:
             raise UserError(
                 "RoboTwin plays its own episodes; give --benchmark robotwin --read DIR, "
-                "and only --trials, --tasks or --groups"
+                "and only --trials, --tasks, --groups or --protocol"
             )
         return _read_robotwin(args, model, settings)
     benchmark = BENCHMARKS[args.benchmark](settings)

@@ -8,20 +8,21 @@ from functools import partial
 
 from wamkit.configs import storage
 from wamkit.configs.errors import UserError, some, suggest
-from wamkit.configs.settings import Settings
 from wamkit.configs.signals import INTERRUPTED
 from wamkit.configs.study import load_study
 from wamkit.data_prep.prepare import checked_plan
-from wamkit.data_prep.shards import latest
+from wamkit.data_prep.shards import ShardSet, latest
 from wamkit.launchers.arguments import add_cluster, cluster_of, overrides_of, positionals_of
-from wamkit.launchers.commands.eval import BENCHMARKS
 from wamkit.launchers.commands.run import holds_shards
 from wamkit.launchers.evaluating import Model, identify
-from wamkit.launchers.fresh import run_fresh
+from wamkit.launchers.fresh import run_command, run_fresh
 from wamkit.launchers.local import run_processes
+from wamkit.launchers.study_checks import check_actions, check_tests, open_simulators
 from wamkit.launchers.studying import Work, queue, refuse_if_queued, run_share
 from wamkit.pipeline.study.folder import StudyFolder
 from wamkit.pipeline.study.plan import plan_study, read_plan, shared_settings
+from wamkit.pipeline.study.report import write_report
+from wamkit.pipeline.study.timing import time_models
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ def _steps(text: str) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
+    # Reading is done on a login node, which is no place to train or time.
+    args.only = [step for step in args.only if not args.read or step in ("eval", "report")]
     out, works = storage.absolute(args.out), bool({"prepare", "train", "eval"} & set(args.only))
     if args.parallel < 1 or (cluster_of(args) and (args.parallel > 1 or args.read or not works)):
         raise UserError("--parallel is 1 or more; it, --read and a report alone are for this machine, not --cluster")
@@ -74,9 +77,9 @@ def _work(folder: StudyFolder, data: list[str], args: argparse.Namespace) -> boo
     if len(data) == 1 and not shared.data.shards and holds_shards(data[0]):
         shards = storage.absolute(data.pop())
     folder.check_settings(shards)
-    _check_tests(folder, "eval" in args.only)
-    if args.cluster:
-        refuse_if_queued(folder)
+    refuse_if_queued(folder)
+    if evaluates := "eval" in args.only:
+        check_tests(folder)
     if not data and not latest(shards):
         if not study.record or folder.started():
             raise UserError(f"give the demos, or their shards, after the study's name; {shards} has none")
@@ -92,24 +95,19 @@ def _work(folder: StudyFolder, data: list[str], args: argparse.Namespace) -> boo
     if not args.dry_run:
         folder.commit()
 
-    work = Work(folder, shards, "train" in args.only, "eval" in args.only, args.read)
+    work = Work(folder, shards, "train" in args.only, evaluates, args.read)
     if args.cluster:
         queue(work, args.cluster, shared, data, args.dry_run)
         return True
     if data:
-        if not _succeeds(["prepare", f"--out={shards}", *data], shared):
+        if not _succeeded(run_command(["prepare", f"--out={shards}", *data], shared), "preparing"):
             return False
         folder.check_data(shards)
+    if evaluates and work.trains and any(map(folder.is_untrained, folder.runs)):
+        check_actions(folder, ShardSet(shards).manifest.inputs.action_dim)
+        if not _succeeded(run_fresh(partial(open_simulators, folder)), "opening a simulator"):
+            return False
     return run_processes(partial(run_share, work), args.parallel)
-
-
-def _check_tests(folder: StudyFolder, will_play: bool) -> None:
-    """A wrong task or a missing simulator should show now, not after the training."""
-    study = folder.plan.study
-    for column, splits in study.columns.items():
-        for test in (study.test(column, split) for split in splits):
-            if will_play and test.benchmark in BENCHMARKS:
-                BENCHMARKS[test.benchmark](test).episodes()
 
 
 def _record(folder: StudyFolder, dry_run: bool) -> bool:
@@ -121,27 +119,27 @@ def _record(folder: StudyFolder, dry_run: bool) -> bool:
         raise UserError("the demos are recorded on this machine first; run with --only prepare and no --cluster")
     folder.commit()
     storage.remove(demos)  # what an interrupted recording left
-    return _succeeds(["record", f"--out={demos}", f"--demos={recording.demos}", "--tasks", *recording.tasks])
+    words = ["record", f"--out={demos}", f"--demos={recording.demos}", "--tasks", *recording.tasks]
+    return _succeeded(run_command(words), "recording")
 
 
-def _succeeds(words: Sequence[str], settings: Settings | None = None) -> bool:
+def _succeeded(status: int, step: str) -> bool:
     """False if it was stopped."""
-    if (status := run_fresh(words, settings)) not in (0, INTERRUPTED):
-        raise UserError(f"the study cannot go on, since `wam {words[0]}` failed")
+    if status not in (0, INTERRUPTED):
+        raise UserError(f"the study cannot go on, since {step} failed")
     return status == 0
 
 
 def _finish(folder: StudyFolder, steps: Sequence[str]) -> int:
-    if "timing" in steps:
-        from wamkit.pipeline.study.timing import time_models
-
-        time_models(folder)
+    # Apart, so that a model which does not fit in memory cannot take the report with it.
+    timing = run_fresh(partial(time_models, folder)) if "timing" in steps else 0
+    if timing == INTERRUPTED:
+        return INTERRUPTED
     if "report" in steps:
-        from wamkit.pipeline.study.report import write_report
-
         print(write_report(folder))
-    missing = [run for run in folder.runs if "train" in steps and not folder.has_model(run)]
+    missing = [run for run in folder.runs if "train" in steps and folder.is_untrained(run)]
     missing += [cell.folder for run in folder.runs if "eval" in steps for cell in folder.unscored(run)]
+    missing += ["the timing"] if timing else []
     if "eval" in steps:
         _ask_for_robotwin(folder)
     if missing:

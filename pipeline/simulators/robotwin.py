@@ -11,6 +11,7 @@ from wamkit.configs.evaluation import EvalSettings
 from wamkit.pipeline.evaluation.results import score
 
 TRIALS = 100  # Fixed in RoboTwin's script, which records only a rate.
+TASKS = 50
 
 
 def read_results(folder: str, model_id: str, settings: EvalSettings) -> dict[str, Any]:
@@ -36,6 +37,9 @@ def read_results(folder: str, model_id: str, settings: EvalSettings) -> dict[str
     wanted = product(asked_tasks or tasks, asked_groups or groups)
     if missing := [f"{task} in {config}" for task, config in wanted if (task, config) not in files]:
         raise UserError(f"there is no result for {some(missing)}; RoboTwin may have crashed, so run it again")
+    if settings.protocol == "paper" and (kinds != {"unseen"} or len(tasks) < (len(asked_tasks) or TASKS)):
+        found = f"{len(tasks)} with {' and '.join(sorted(kinds))} ones"
+        raise UserError(f"the paper plays all {TASKS} tasks with unseen instructions, and {folder} has {found}")
 
     def tally(counts: list[int]) -> dict[str, Any]:
         return score(sum(counts), trials * len(counts))

@@ -4,18 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from wamkit.checkpoints import store
-from wamkit.checkpoints.folder import CONFIG
+from wamkit.checkpoints.folder import CONFIG, read_model
 from wamkit.configs import storage
 from wamkit.configs.errors import UserError
 from wamkit.configs.evaluation import HOW_IT_RUNS
+from wamkit.configs.load import validate
 from wamkit.configs.settings import Settings
+from wamkit.configs.study import Test
 from wamkit.pipeline.data import Dataset
 from wamkit.pipeline.evaluation.results import read_results
-from wamkit.pipeline.study.plan import Cell, Plan, read_plan, write_plan
-from wamkit.pipeline.training.resume import changed_settings, defines_run
-
-# A single run may go on under another rate or length. In a study, that would make its cells unlike.
-LAYOUT = ("train.micro_batch", "train.max_micro_batch", "train.activation_checkpointing", "train.compile")
+from wamkit.pipeline.study.plan import Cell, Plan, read_plan, shapes_result, write_plan
+from wamkit.pipeline.training.resume import changed_settings
 
 
 class StudyFolder:
@@ -32,13 +31,28 @@ class StudyFolder:
         return storage.exists(storage.join(self.model(run), CONFIG))
 
     def results(self, cell: Cell) -> dict[str, Any] | None:
-        return read_results(self.at(cell.folder))
+        found = read_results(self.at(cell.folder))
+        model = read_model(self.model(cell.run)) if found and self.has_model(cell.run) else None
+        if found and model and found["weights_hash"] != model.config.weights_hash:
+            raise UserError(f"{self.at(cell.folder)} scores other weights than its run now has; remove that folder")
+        return found
+
+    def scored(self) -> Iterator[tuple[Cell, dict[str, Any]]]:
+        return ((cell, found) for cells in self.runs.values() for cell in cells if (found := self.results(cell)))
 
     def unscored(self, run: str) -> list[Cell]:
         return [cell for cell in self.runs[run] if not (found := self.results(cell)) or found["crashed"]]
 
+    def is_untrained(self, run: str) -> bool:
+        """A model that has all its scores may be deleted."""
+        return not self.has_model(run) and bool(self.unscored(run))
+
     def started(self) -> list[str]:
-        return [run for run in self.runs if store.committed_steps(self.at(run)) or self.has_model(run)]
+        return [
+            run
+            for run in self.runs
+            if store.committed_steps(self.at(run)) or self.has_model(run) or storage.exists(self.at(run, "eval"))
+        ]
 
     def check_settings(self, shards: str) -> None:
         earlier = read_plan(self.url)
@@ -46,10 +60,15 @@ class StudyFolder:
             raise UserError(f"{self.url} holds other files; give a new or empty --out")
         if earlier and earlier.study.record != self.plan.study.record and storage.exists(self.at("demos")):
             raise UserError(f"{self.url} has demos of another `record`; restore that, or give a new --out")
+        for cell, found in self.scored():
+            rules = validate(Test, self.plan.options(cell)).rules
+            if changed := [key for key, value in rules.items() if found.get(key, value) != value]:
+                was = f"{self.at(cell.folder)} was played with {changed[0]} {found[changed[0]]}"
+                raise UserError(f"{was}; restore that, or give the column a new name")
         settings = dict(self._settings(shards))
         for run in self.started():
             changes = changed_settings(store.read_run(self.at(run)).settings, settings[run].model_dump(mode="json"))
-            if refused := [line for key, line in changes.items() if _shapes_result(key)]:
+            if refused := [line for key, line in changes.items() if shapes_result(key)]:
                 head = f"{self.at(run)} began with other settings; restore them, or give a new --out:"
                 raise UserError("\n".join([head, *refused]))
 
@@ -77,10 +96,6 @@ class StudyFolder:
 
     def _settings(self, shards: str) -> Iterator[tuple[str, Settings]]:
         return ((run, self.plan.settings(cells[0], self.url, shards)) for run, cells in self.runs.items())
-
-
-def _shapes_result(key: str) -> bool:
-    return defines_run(key) or (key.startswith("train.") and key not in LAYOUT)
 
 
 def _scored(plan: Plan, cell: Cell) -> dict[str, Any]:

@@ -6,13 +6,21 @@ from typing import Any, Literal, NamedTuple
 from wamkit.configs import storage
 from wamkit.configs.base import Frozen
 from wamkit.configs.errors import UserError
+from wamkit.configs.hub import is_folder
 from wamkit.configs.load import dotted, load_settings, parse_overrides, validate
 from wamkit.configs.settings import Settings
 from wamkit.configs.study import Study
+from wamkit.data_prep.encoders import TINY
+from wamkit.pipeline.training.resume import defines_run
 
 VERSION = 1
 MAX_RUNS = 2000
 OWN_KEYS = ("run.dir", "run.seed", "model.paradigm", "model.p", "model.video_steps", "model.future")
+# A single run may go on under another rate or length. In a study, that would make its cells unlike, so only these may.
+FREE = (
+    *("train.micro_batch", "train.max_micro_batch", "train.activation_checkpointing", "train.compile"),
+    "prepare.part_windows",
+)
 Table = Literal["paradigms", "video_steps", "p", "future"]
 
 
@@ -53,6 +61,19 @@ class Plan(Frozen):
     rows: tuple[Row, ...]
     overrides: tuple[str, ...]  # from the command line
 
+    @property
+    def paper(self) -> dict[str, dict[str, float]]:
+        """The published figures, unless the command line has changed what is trained."""
+        is_changed = any(map(shapes_result, parse_overrides(self.overrides)))
+        return {} if is_changed else {str(name): row for name, row in self.study.paper.items()}
+
+    def loading(self) -> dict[str, Any]:
+        """Options of `Policy.from_pretrained`."""
+        settings = shared_settings(self.study, self.overrides)
+        device, encoders = settings.launch.device, settings.prepare.encoders
+        loading = {} if device == "auto" else {"device": device}
+        return loading | ({"encoders": storage.absolute(encoders)} if encoders != TINY and is_folder(encoders) else {})
+
     def columns(self, table: Table) -> Sequence[str]:
         ablations = self.study.ablations
         return ablations.columns if ablations and table != "paradigms" else list(self.study.columns)
@@ -89,6 +110,10 @@ def shared_settings(
     study: Study, overrides: Sequence[str], split: dict[str, Any] | None = None, own: dict[str, Any] | None = None
 ) -> Settings:
     return load_settings(study.config, layers=[study.settings, split or {}, parse_overrides(overrides), own or {}])
+
+
+def shapes_result(key: str) -> bool:
+    return defines_run(key) or (key.startswith(("train.", "prepare.")) and key not in FREE)
 
 
 def plan_study(study: Study, overrides: Sequence[str]) -> Plan:

@@ -46,7 +46,7 @@ def write_report(folder: StudyFolder) -> str:
     timed = [row for row in plan.rows if row.table in ("paradigms", "video_steps") and row.actor in timing["ms"]]
     ms = {row.label: timing["ms"][row.actor] for row in timed}
     main, by_steps = sections["paradigms"].scores, sections["video_steps"].scores if "video_steps" in sections else {}
-    chart = success_chart(main, {str(name): row for name, row in plan.study.paper.items()})
+    chart = success_chart(main, plan.paper)
     results = {cell: folder.results(cell) for cells in folder.runs.values() for cell in cells}
     unfinished = [cell.folder for cell, found in results.items() if not found or found["crashed"]]
 
@@ -54,6 +54,7 @@ def write_report(folder: StudyFolder) -> str:
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     page = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
         study=plan.study,
+        paper=plan.paper,
         settings=_shown(dotted(plan.study.settings) | parse_overrides(plan.overrides)),
         titles=TITLES,
         sections=sections,
@@ -108,7 +109,7 @@ def _films(folder: StudyFolder, column: str) -> Iterator[Film]:
 
 def _figures(section: Section) -> dict[str, Any]:
     def of_score(score: Score) -> dict[str, Any]:
-        counts = {"successes": score.successes, "episodes": score.episodes}
+        counts = {"successes": score.successes, "episodes": score.episodes, "crashed": score.crashed}
         return {"success_rate": score.rate, "interval": score.interval, **counts, "by_seed": score.by_seed}
 
     return {

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from wamkit.pipeline.evaluation.results import Z, wilson
@@ -14,6 +15,7 @@ class Score(NamedTuple):
 
     successes: int
     episodes: int
+    crashed: int  # further episodes, which count in no rate
     by_seed: dict[int, float]
     # Success by seed, split, task, group and trial. RoboTwin records none.
     outcomes: dict[tuple[Any, ...], bool]
@@ -44,17 +46,22 @@ def score_of(folder: StudyFolder, row: Row, column: str) -> Score | None:
     seeds: dict[int, dict[Cell, Any]] = defaultdict(dict)
     for cell in folder.plan.cells(row, column):
         seeds[cell.seed][cell] = folder.results(cell)
-    successes, episodes, by_seed, outcomes = 0, 0, {}, {}
-    for seed, found in seeds.items():
-        # A seed that lacks a split, or whose hardest episodes may have crashed, would skew the pool.
-        if not all(results and not results["crashed"] for results in found.values()):
-            continue
-        won, played = (sum(results[key] for results in found.values()) for key in ("successes", "episodes"))
-        successes, episodes, by_seed[seed] = successes + won, episodes + played, won / played
-        for cell, results in found.items():
-            for one in results.get("outcomes", []):
-                outcomes[seed, cell.split, one["task"], one["group"], one["trial"]] = one["outcome"] == "success"
-    return Score(successes, episodes, by_seed, outcomes) if episodes else None
+    # A seed that lacks a split would skew the pool.
+    whole = {seed: found for seed, found in seeds.items() if all(r and r["episodes"] for r in found.values())}
+
+    def total(key: str, seeds: Iterable[int]) -> int:
+        return sum(results[key] for seed in seeds for results in whole[seed].values())
+
+    outcomes = {
+        (cell.seed, cell.split, one["task"], one["group"], one["trial"]): one["outcome"] == "success"
+        for found in whole.values()
+        for cell, results in found.items()
+        for one in results.get("outcomes", [])
+        if one["outcome"] != "crash"
+    }
+    by_seed = {seed: total("successes", [seed]) / total("episodes", [seed]) for seed in whole}
+    counts = (total(key, whole) for key in ("successes", "episodes", "crashed"))
+    return Score._make([*counts, by_seed, outcomes]) if whole else None
 
 
 def difference(first: Score | None, second: Score | None) -> Difference | None:

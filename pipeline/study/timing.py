@@ -32,7 +32,7 @@ def time_models(folder: StudyFolder) -> None:
         return
     times = {}
     for actor, (model, video_steps) in models.items():
-        figures = _time(Policy.from_pretrained(model, video_steps=video_steps))
+        figures = _time(Policy.from_pretrained(model, video_steps=video_steps, **plan.loading()))
         times[actor] = figures["ms"]["median"]
         gc.collect()  # A GPU may not hold two.
     storage.write_manifest(folder.at("timing.json"), "timing", VERSION, {"device": figures["device"], "ms": times})

@@ -14,12 +14,12 @@ splits:
   heldout-object-video: {data.video_only: [libero_object_no_noops_lerobot]}
   heldout-goal-video: {data.video_only: [libero_goal_no_noops_lerobot]}
   heldout-10-video: {data.video_only: [libero_10_no_noops_lerobot]}
-eval: {benchmark: libero, protocol: paper}
+eval: {benchmark: libero, protocol: paper, jobs: 2}
 columns:
   in-distribution:
     full:
   libero-plus:
-    full: {benchmark: libero-plus}
+    full: {benchmark: libero-plus, jobs: 8}
   5-shot:
     5-shot:
   10-shot:

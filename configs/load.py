@@ -1,6 +1,7 @@
 """Reads settings: the defaults, then a preset or file, then `dotted.key=value` overrides."""
 
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,10 +40,14 @@ def load_settings(
 def _hint(key: str) -> str:
     if len(same_end := [name for name in KEYS if name.split(".")[1] == key.split(".")[-1]]) == 1:
         return f"did you mean {same_end[0]}?"
-    if (hint := suggest(key, KEYS)).startswith("did"):
-        return hint
-    section = [name for name in KEYS if name.split(".")[0] == key.split(".")[0]]
-    return suggest(key, section) if section else f"a key is SECTION.NAME, in {some(Settings.model_fields, 20)}"
+    section, _, name = key.partition(".")
+    # Without the section, whose letters would make every key in it look alike.
+    if names := [other.split(".")[1] for other in KEYS if other.split(".")[0] == section]:
+        if nearest := get_close_matches(name.lower(), names, n=1):
+            return f"did you mean {section}.{nearest[0]}?"
+        return f"choose from {some((f'{section}.{other}' for other in names), 20)}"
+    hint = suggest(key, KEYS)
+    return hint if hint.startswith("did") else f"a key is SECTION.NAME, in {some(Settings.model_fields, 20)}"
 
 
 def validate(kind: type[Model], values: Any, origin: str | None = None) -> Model:

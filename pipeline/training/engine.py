@@ -67,6 +67,7 @@ class Engine:
     def __init__(self, spec: ModelSpec, settings: Settings, batching: Batching, ranks: Ranks) -> None:
         self.spec, self.ranks, self.batching, self.stage = spec, ranks, batching, settings.parallel.zero
         self.loss, self.draws = FlowLoss(spec.architecture), settings.train.action_draws
+        self.compiled = settings.compiles_on(ranks.device.type)
         self.model = model_to_train(spec, settings)
         if settings.train.precision == "fp8":
             train_in_fp8(self.model, ranks.device)
@@ -90,14 +91,14 @@ class Engine:
             self._allocate(config, groups)
             if groups:
                 tensor_parallel.mark_split(self.model, self.table)
-            if compiling := settings.compiles_on(ranks.device.type):
+            if self.compiled:
                 compile_blocks(self.model)
             train, trained = settings.train, [self.model.get_parameter(weight.name) for weight in self.table]
             self.adam = torch.optim.AdamW(
                 trained, train.lr, (train.beta1, train.beta2), 1e-8, train.weight_decay, fused=True
             )
             # DeepSpeed would load the whole compiler here, for an optimizer that we do not use: 3 s at every start.
-            with patch.dict(os.environ, {} if compiling else {"TORCHDYNAMO_DISABLE": "1"}):
+            with patch.dict(os.environ, {} if self.compiled else {"TORCHDYNAMO_DISABLE": "1"}):
                 self._engine, *_ = deepspeed.initialize(None, self.model, self.adam, config=config, mpu=groups)
         self._norm: float | None = None
         self.adam.register_step_pre_hook(self._before_update)

@@ -2,18 +2,14 @@
 
 import threading
 import time
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from typing import Any
-
-import torch
 
 from wamkit.checkpoints.folder import DTYPES
 from wamkit.checkpoints.lock import RunLock
 from wamkit.checkpoints.store import Progress
 from wamkit.configs.errors import UserError
 from wamkit.configs.settings import Settings
-from wamkit.configs.spec import ModelSpec
-from wamkit.pipeline.compile_cache import compile_cache
 from wamkit.pipeline.counts import peak_flops, training_flops
 from wamkit.pipeline.data import Dataset, training_batches
 from wamkit.pipeline.training.monitor import Monitor
@@ -36,16 +32,6 @@ def train(settings: Settings, ranks: Ranks, stop: threading.Event) -> bool:
         if session.progress.step == session.run.steps:
             return True
         return Trainer(settings, ranks, session, lock, stack).run(stop)
-
-
-def _kept_kernels(
-    settings: Settings, spec: ModelSpec, micro_batch: int, device: torch.device
-) -> AbstractContextManager[None]:
-    if not settings.compiles_on(device.type):
-        return nullcontext()
-    train, inputs = settings.train, spec.inputs
-    shapes = [micro_batch, train.action_draws, train.precision, settings.model.lora_rank, settings.parallel.tensor]
-    return compile_cache(device, "train", spec.architecture.model_dump(), inputs.latent_size, inputs.text_len, shapes)
 
 
 class Trainer:
@@ -72,11 +58,10 @@ class Trainer:
         self.peak_samples = peak / training_flops(run.spec, settings.train.action_draws)
 
         self.engine = stack.enter_context(closing(Engine(run.spec, settings, batching, ranks)))
-        with _kept_kernels(settings, run.spec, batching.micro_batch, ranks.device):
-            load_engine(self.engine, session, settings)
-            if not self.progress.step:
-                # A validation that cannot work should fail now, not hours before the first checkpoint would be safe.
-                validate(self.engine, self.dataset, settings, windows=1)
+        load_engine(self.engine, session, settings)
+        if not self.progress.step:
+            # A validation that cannot work should fail now, not hours before the first checkpoint would be safe.
+            validate(self.engine, self.dataset, settings, windows=1)
         self.monitor = None
         if ranks.is_first:
             self.monitor = stack.enter_context(closing(Monitor(settings, run, lock.run_dir, self.progress.step)))

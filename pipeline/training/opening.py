@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from wamkit.checkpoints import store
 from wamkit.checkpoints.lock import RunLock
 from wamkit.checkpoints.tensors import check_shapes
 from wamkit.configs.settings import Settings
+from wamkit.pipeline.compile_cache import compile_cache
 from wamkit.pipeline.training.lora import freeze_base, start_of_factor
 from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.resume import Session, plan_session, run_dir_of
@@ -68,4 +69,14 @@ def load_engine(engine: "Engine", session: Session, settings: Settings) -> None:
         read = open_start(settings.model.init, run.spec, seed).read
         readers["weights"] = lambda name: start_of_factor(name, shapes[name], seed) if ".lora_" in name else read(name)
     streams = {kind: share_reading(read, shapes, engine.ranks) for kind, read in readers.items()}
-    engine.load(streams, session.progress.updates)
+    # Loading ends with a step that changes nothing, and that is where the blocks are compiled.
+    cache = compile_cache(engine.ranks.device, "train", *_what_is_compiled(engine, settings))
+    with cache if engine.compiled else nullcontext():
+        engine.load(streams, session.progress.updates)
+
+
+def _what_is_compiled(engine: "Engine", settings: Settings) -> list[object]:
+    inputs, train = engine.spec.inputs, settings.train
+    model = [engine.spec.architecture.model_dump(), settings.model.lora_rank, train.precision]
+    batch = [engine.batching.micro_batch, inputs.latent_size, inputs.text_len, train.action_draws]
+    return [*model, *batch, settings.parallel.tensor, settings.parallel.zero]

@@ -1,6 +1,7 @@
 """Checks on held-out episodes: the loss on fixed noise, the sampled actions' error, and the imagined future."""
 
 import logging
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,8 +28,7 @@ def validate(engine: "Engine", dataset: Dataset, settings: Settings, windows: in
     """All ranks must call it. On rank 0, `future` is a picture."""
     ranks, spec, size = engine.ranks, engine.spec, engine.batching.micro_batch
     count = min(windows, dataset.validation_size)
-    # Under ZeRO 3 every rank must run the model as often, and another batch size would be compiled again. So the
-    # last batches are filled with samples that do not count.
+    # Under ZeRO 3 every rank must run the model as often, so the last batches are filled with uncounted samples.
     stop = count + -count % (size * ranks.data)
     numbers = SampleNumbers(engine.batching, ranks.data_rank, 0, stop)
     batches = validation_batches(dataset, spec.scaling, spec.architecture, numbers)
@@ -36,7 +36,9 @@ def validate(engine: "Engine", dataset: Dataset, settings: Settings, windows: in
     sums, pair = torch.zeros(6, dtype=torch.float64), None
     engine.model.eval()
     for these, (batch, noise) in zip(numbers, batches, strict=True):
-        losses, actions, latents = _predict(engine, batch, noise, imagine=pair is None)
+        # Compiling the blocks again for these few passes would take longer than all validations of a run.
+        with torch.compiler.set_stance("force_eager") if engine.compiled else nullcontext():
+            losses, actions, latents = _predict(engine, batch, noise, imagine=pair is None)
         if latents is not None:
             pair = torch.stack([batch.latents[0].float(), latents[0].cpu()])
         counts = torch.tensor(these) < count

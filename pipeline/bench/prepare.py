@@ -94,7 +94,7 @@ def _measure(source: Path, windows: int, settings: Settings, repeats: int, trace
 
     inputs, first = steps.check([str(source)], str(out), settings.prepare), timed()
     memory = peaks(device)
-    figures: Figures = {"first_call_s": round(first, 3), "peak_mb": round(1000 * memory["peak_host_memory_gb"])}
+    figures: Figures = {"first_call_s": round(first, 3), "peak_mb": round(1e9 * memory["peak_host_memory_gb"] / 2**20)}
     figures |= memory
     if not repeats:
         return figures

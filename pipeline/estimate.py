@@ -109,7 +109,7 @@ class _Sizes:
         video, actions = _tokens(settings, self.spec)
         seen = video_tokens(self.spec) / (1 if a.row.sees_future else LATENT_FRAMES)
         # How many tensors of each width a token keeps. Uncompiled, those of the q and k norms are in float32.
-        widths, inners, ffns = (5, 10, 1) if compiled else (10, 21, 2)
+        widths, inners, ffns = (6, 10, 1) if compiled else (10, 21, 2)
         inside = video * (widths * a.width + inners * inner + ffns * a.ffn / tensor)
         inside += actions * (widths * a.action_width + (inners - 1) * inner + ffns * a.action_ffn / tensor)
         # A copy of the video's keys and values for each draw; compiled blocks make several again rather than keep them.

@@ -17,7 +17,7 @@ SIZES = ["model.head_dim=32", "model.width=64", "model.ffn=128", "model.action_w
 BF16, FP8 = "train.precision=bf16", "train.precision=fp8"
 # A micro-batch has 24 video tokens, which is no multiple of 16.
 ONE_STEP = ["train.steps=1", "train.clip=1e9", "train.micro_batch=4", "validation.windows=1"]
-STEPS = 60
+CURVE = ["train.steps=60", "train.lr=2e-3"]
 # Rounding to e4m3 is off by 2.7% of a value on average and to e5m2 by 5.3%, and a gradient passes several of each.
 LARGEST_ERROR = 0.1
 
@@ -34,8 +34,8 @@ def runs(tmp_path_factory, small_run):
     cases = {
         "fp32": ONE_STEP,
         "bf16": [*ONE_STEP, BF16],
-        "curve-bf16": [f"train.steps={STEPS}", BF16],
-        "curve-fp8": [f"train.steps={STEPS}", FP8],
+        "curve-bf16": [*CURVE, BF16],
+        "curve-fp8": [*CURVE, FP8],
         **{f"zero-{stage}": [*ONE_STEP, FP8, f"parallel.zero={stage}"] for stage in (1, 2, 3)},
     }
     jobs = [job(folder / name, *small_run, *SIZES, *words) for name, words in cases.items()]
@@ -56,7 +56,7 @@ def test_the_loss_falls_as_in_bf16(runs):
         np.reshape([line["loss"] for line in read_metrics(str(runs / name))], (4, -1)).mean(1)
         for name in ("curve-bf16", "curve-fp8")
     )
-    print(f"mean loss in each quarter of {STEPS} steps: bf16 {want.round(3)}, fp8 {got.round(3)}")
+    print(f"mean loss in each quarter of the run: bf16 {want.round(3)}, fp8 {got.round(3)}")
     assert got[-1] < 0.9 * got[0]
     assert got == pytest.approx(want, rel=0.01)
 

@@ -1,7 +1,5 @@
 """Cuts an episode into windows. Each frame is decoded and resized once, and only a few are held at a time."""
 
-import os
-import sys
 from bisect import bisect_right
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -14,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wamkit.configs.machine import usable_cores
 from wamkit.configs.spec import FRAME_STRIDE, HORIZON, WINDOW_FRAMES, Inputs, Tile
 from wamkit.data_prep.images import resize, tile_images
 from wamkit.data_prep.sources.base import Episode, Frames, Reader, Request, Rows
@@ -48,7 +47,8 @@ def read_blocks(
     numbers = np.minimum(starts[:, None] + FRAME_STRIDE * np.arange(WINDOW_FRAMES), stretch.episode.length - 1)
     wanted = np.unique(numbers).tolist()
     # A decoder's own threads cost more than they give while other cameras and the next episode keep the cores busy.
-    request = Request(stretch.episode, wanted, inputs.fps, threads=min(4, max(1, _cores() // (2 * len(cameras)))))
+    threads = min(4, max(1, usable_cores() // (2 * len(cameras))))
+    request = Request(stretch.episode, wanted, inputs.fps, threads=threads)
     tiles = [tile for tile in inputs.tiles if tile.camera in cameras]
     streams = [_resized(reader, cameras[tile.camera], request, tile, stop) for tile in tiles]
     size = max(BLOCK_FRAMES // stride, MIN_BLOCK_WINDOWS)
@@ -79,10 +79,6 @@ def read_blocks(
             yield Block(
                 starts[first : first + size], torch.from_numpy(frames), torch.from_numpy(windows.reshape(block.shape))
             )
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _resized(reader: Reader, camera: str, request: Request, tile: Tile, stop: Event) -> Frames:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from wamkit.configs.errors import UserError
+from wamkit.configs.machine import usable_cores
 from wamkit.configs.serve import Preset, ServeSettings
 from wamkit.configs.signals import on_stop_signal
-from wamkit.launchers.local import usable_cores
 from wamkit.launchers.pool import play_all
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode
 from wamkit.pipeline.evaluation.film import chosen_for_film, film_url

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
 from wamkit.configs.errors import UserError
+from wamkit.configs.machine import usable_cores
 from wamkit.configs.signals import INTERRUPTED, STOP_SIGNALS, on_stop_signal
 from wamkit.launchers.cli import report_errors
 
@@ -53,10 +54,6 @@ def run_processes(work: Work, count: int) -> bool:
             children[index].kill()
             children[index].join()
     return all(child.exitcode == 0 for child in children)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _cause(index: int, status: int) -> str:

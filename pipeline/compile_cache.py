@@ -8,7 +8,6 @@ import hashlib
 import json
 import logging
 import os
-import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ import torch
 
 from wamkit.configs import storage
 from wamkit.configs.errors import UserError
+from wamkit.configs.machine import private_folder
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def compile_cache(device: torch.device, *shapes: Any) -> Iterator[None]:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "wamkit", "compiled")
     file, known = None, None
     with _optional():
-        file = _private(folder.expanduser()) / name
+        file = private_folder(folder.expanduser()) / name
         if file.exists():
             known = torch.compiler.load_cache_artifacts(file.read_bytes())
     yield
@@ -52,18 +52,10 @@ def _work_privately() -> None:
     # PyTorch sets its default when it is imported, and would use that folder even if another user had made it.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
         try:
-            folder = _private(Path(tempfile.gettempdir(), f"wamkit-{os.getuid()}")) / "compiled"
+            folder = private_folder(Path(tempfile.gettempdir(), f"wamkit-{os.getuid()}")) / "compiled"
         except OSError as error:
             raise UserError(f"{error}; remove it, or set TORCHINDUCTOR_CACHE_DIR") from None
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
-
-
-def _private(folder: Path) -> Path:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.lstat()
-    if status.st_uid != os.getuid() or status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-        raise PermissionError(f"{folder} is open to other users")
-    return folder
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from filelock import FileLock
 from wamkit.configs import storage
 from wamkit.configs.data import Reading
 from wamkit.configs.errors import UserError
+from wamkit.configs.machine import private_folder
 from wamkit.data_prep.shards.layout import Checksum
 
 log = logging.getLogger(__name__)
@@ -136,12 +137,10 @@ class Fetcher:
 
     def _folder(self) -> Path:
         folder = Path(self._reading.cache_dir or tempfile.gettempdir()).expanduser() / f"wamkit-{os.getuid()}"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # On a shared node, others must neither read our data nor plant their own.
-        status = folder.lstat()
-        if status.st_uid != os.getuid() or status.st_mode & 0o077:
-            raise UserError(f"{folder} is open to other users; remove it, or set data.cache_dir")
-        return folder
+        try:
+            return private_folder(folder)
+        except PermissionError as error:
+            raise UserError(f"{error}; remove it, or set data.cache_dir") from None
 
     def _fetch(self, span: Span) -> bytes:
         try:

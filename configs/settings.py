@@ -132,7 +132,8 @@ class Settings(Frozen):
         split = (size // self.parallel.tensor for size in (model.ffn, model.action_ffn, model.heads * model.head_dim))
         is_aligned = not any(size % 8 for size in (model.width, model.action_width, *split))
         if self.train.compile is None:
-            return device_type == "cuda" and is_aligned
+            # Each rank compiles alone, and nothing makes the compiler keep two independent sums in the same order.
+            return device_type == "cuda" and is_aligned and self.parallel.tensor == 1
         if self.train.compile and device_type == "cuda" and not is_aligned:
             raise UserError("on a GPU, train.compile needs each rank's share of every width to be a multiple of 8")
         return self.train.compile

@@ -4,11 +4,11 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from threading import Lock
 
 import numpy as np
 import torch
+from cachetools import LRUCache, cached
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -55,8 +55,10 @@ class Policy:
         self.device = next(model.parameters()).device
         self._states = Scaler(spec.scaling.state, spec.scaling.mode)
         self._actions = Scaler(spec.scaling.action, spec.scaling.mode)
-        self._embed = lru_cache(CACHED_INSTRUCTIONS)(self._embed_anew)
-        self._turn = Lock()
+        self._embeddings: LRUCache[str, Tensor] = LRUCache(CACHED_INSTRUCTIONS)
+        self._embed = cached(self._embeddings, key=str, lock=Lock())(self._embed_anew)
+        # Apart, so that a new instruction holds up no other thread's chunk.
+        self._turn, self._text_turn = Lock(), Lock()
         # The tiny codec works on the host, where no graph can follow, so it runs ahead of the chunk.
         within = None if isinstance(video, TinyCodec) else video
         with self._acting():
@@ -148,6 +150,10 @@ class Policy:
             video = self.video.decode(result.latents)[0].permute(1, 2, 3, 0)
             return require_finite(self._restore(result.actions))[0], video.cpu().numpy()
 
+    def knows(self, instruction: object) -> bool:
+        """Whether `prepare` can do without the text encoder, which may take seconds."""
+        return isinstance(instruction, str) and instruction in self._embeddings
+
     def prepare(self, observation: Observation) -> Request:
         request = make_request(observation, self.spec.inputs, self._states)
         self._embed(request.instruction)  # Into the cache now, so that text which the encoder fails on fails alone.
@@ -187,9 +193,10 @@ class Policy:
 
     def _embed_anew(self, instruction: str) -> Tensor:
         inputs = self.spec.inputs
-        if self.text.is_cut([instruction])[0]:
+        with self._text_turn:
+            is_cut, embedding = self.text.is_cut([instruction])[0], self.text.embed([instruction])[0]
+        if is_cut:
             log.warning("only the first %d tokens of the prompt for %.60r are read", inputs.text_len, instruction)
-        embedding = self.text.embed([instruction])[0]
         if embedding.shape[1] != inputs.text_dim:
             raise UserError(
                 f"the model reads text of width {inputs.text_dim}, and its encoder gives {embedding.shape[1]}"

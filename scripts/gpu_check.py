@@ -83,7 +83,7 @@ class Check:
 
     def _command(self, name: str) -> list[str]:
         if name in TESTS:
-            return [sys.executable, "-m", "pytest", "-m", "gpu", str(ROOT / f"tests/{name}.py")]
+            return [sys.executable, "-m", "pytest", "-v", "-m", "gpu", str(ROOT / f"tests/{name}.py")]
         if name == "accuracy":
             return [*WAM, "bench", "accuracy", "--batch=16", "model.layers=4", *self.sizes]
         if name in PEER:

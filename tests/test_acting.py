@@ -41,8 +41,13 @@ def gpu(test):
     return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")(test))
 
 
+def lively_weights(spec):
+    """PyTorch's usual start nearly closes the gates, and the actions would then show little of the video expert."""
+    return {name: w * 3**0.5 if w.ndim > 1 else w for name, w in random_weights(spec).items()}
+
+
 def policy_of(spec, device="cpu", dtype=torch.float32, encoders=None, **options):
-    model = load_weights(WorldActionModel.on_meta(spec), random_weights(spec), torch.device(device), dtype, "random")
+    model = load_weights(WorldActionModel.on_meta(spec), lively_weights(spec), torch.device(device), dtype, "random")
     video = load_video_encoder(spec.inputs.encoders, device, encoders)
     return Policy(spec, model, video, load_text_encoder(spec.inputs, "cpu", encoders), **options)
 
@@ -207,13 +212,17 @@ def test_fp8_emulated_on_a_cpu_is_near_float32_and_the_same_in_any_batch(monkeyp
     errors = {"bf16": error(policy_of(WIDE, dtype=torch.bfloat16), want), "fp8": error(policy, want)}
     print("error of the actions against float32:", errors)
     assert errors["bf16"] < errors["fp8"] < 0.05
+    blind = policy_of(WIDE)
+    for weight in blind.model.video.blocks.parameters():
+        weight.detach().mul_(weight.ndim != 2)
+    assert error(blind, want) > 0.05, "the bound must be one that a broken video expert would miss"
     assert np.array_equal(policy.act_batch(SCENES[:2])[0], policy.act_batch([SCENES[0], SCENES[5]])[0])
     with pytest.raises(UserError, match="widths that 16 divides, and this model has 40"):
         policy_of(make_spec(ffn=40), dtype=torch.bfloat16, fp8=True)
 
 
 @gpu
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["simple", "explicit"])  # Compiling is slow, and `Tape` runs the others
 def test_a_cuda_graph_equals_the_eager_chunk(kind):
     torch._dynamo.reset()
     spec = make_spec(layers=2, **KINDS[kind])
@@ -246,7 +255,7 @@ def test_fp8_on_a_gpu_is_near_float32(tmp_path):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no FP8")
     torch._dynamo.reset()
-    model = make_model(tmp_path, WIDE)
+    model = make_model(tmp_path, WIDE, weights=lively_weights(WIDE))
     want = Policy.from_pretrained(model, device="cpu").act_batch(SCENES[:2])
     errors = {name: error(Policy.from_pretrained(model, precision=name), want) for name in ("bf16", "fp8")}
     print("error of the actions against float32:", errors)

@@ -176,6 +176,17 @@ def test_a_prompt_that_the_encoder_fails_on_spoils_no_other_in_its_batch(policy)
         assert isinstance(bad.exception(30), UserError)
 
 
+def test_a_new_instruction_holds_up_no_other_robot(policy):
+    want, embed, go = policy.act(**GOOD), policy.text.embed, threading.Event()
+    policy.text.embed = lambda texts: (texts != ["new"] or go.wait(30)) and embed(texts)
+    batcher = Batcher(policy, Adapter(SPEC, ServeSettings()))
+    new, known = (batcher.submit(wire.pack(request)) for request in (REQUEST | {"prompt": "new"}, REQUEST))
+    with batcher.running():
+        assert np.array_equal(known.result(20)["actions"], want) and not new.done()
+        go.set()
+        assert np.array_equal(new.result(30)["actions"], policy.act(**GOOD | {"instruction": "new"}))
+
+
 def test_every_batch_size_is_warmed_up_before_serving(policy):
     policy.warm_up = Mock()
     with serving(policy, max_batch=6):

@@ -32,7 +32,8 @@ class Recorder:
             with torch.cuda.graph(graph, self._pool, self._capturing, capture_error_mode="thread_local"):
                 result = work()
 
-        def replay() -> Tensor:
+        # The graph reads the tensors that `work` holds, so they must live as long.
+        def replay(_kept: Work = work) -> Tensor:
             with torch.cuda.device(self.device):
                 graph.replay()
             return result

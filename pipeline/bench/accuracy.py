@@ -50,6 +50,7 @@ def _on_path(work: Work, args: argparse.Namespace, device: torch.device, precisi
     with ExitStack() as stack:
         if plain:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
             stack.enter_context(patch.object(attention, "flash_attn_func", None))
         return work(settings, spec, device, args.batch)
 
@@ -62,6 +63,9 @@ def _gradients(settings: Settings, spec: ModelSpec, device: torch.device, size: 
 
 def _actions(settings: Settings, spec: ModelSpec, device: torch.device, size: int) -> list[Tensor]:
     policy = shapes.random_policy(settings, spec, device)
+    if settings.train.precision == "fp32" and (vae := getattr(policy.video, "vae", None)):
+        # A GPU runs it in bf16, and the plain path would then share the reference's rounding.
+        policy.video.dtype = vae.float().dtype
     return [torch.from_numpy(policy.act(*shapes.random_observation(spec, number))) for number in range(size)]
 
 

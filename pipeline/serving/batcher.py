@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
 from threading import Thread
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wamkit.configs.errors import UserError
+from wamkit.pipeline.acting.observation import Request
 from wamkit.pipeline.device import if_out_of_memory
 from wamkit.pipeline.policy import Observation, Policy, require_finite
 from wamkit.pipeline.serving import wire
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 class Job(NamedTuple):
     data: bytes | str
     answer: Future[dict[str, Any]]  # or a UserError, for that client alone
+    request: Request | None = None  # if it has been prepared aside
 
 
 class Batcher:
@@ -31,6 +33,7 @@ class Batcher:
     def __init__(self, policy: Policy, adapter: Adapter) -> None:
         self.policy, self.adapter, self.max_batch = policy, adapter, adapter.settings.max_batch
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._aside = ThreadPoolExecutor(1)
 
     def submit(self, data: bytes | str) -> Future[dict[str, Any]]:
         job = Job(data, Future())
@@ -49,6 +52,7 @@ class Batcher:
         finally:
             self._jobs.put(None)
             thread.join()
+            self._aside.shutdown(cancel_futures=True)
 
     def _work(self, warm: Future[None]) -> None:
         # In this thread, since CUDA's libraries set themselves up for each thread.
@@ -63,7 +67,7 @@ class Batcher:
             jobs = [self._jobs.get()]
             while len(jobs) < self.max_batch and not self._jobs.empty():
                 jobs.append(self._jobs.get())
-            self._answer([job for job in jobs if job and job.answer.set_running_or_notify_cancel()])
+            self._answer([job for job in jobs if job and (job.request or job.answer.set_running_or_notify_cancel())])
             if None in jobs:
                 return
 
@@ -75,12 +79,14 @@ class Batcher:
         self.policy.act_batch([observation])
 
     def _answer(self, jobs: Sequence[Job]) -> None:
-        start, requests = time.perf_counter(), []
+        start, ready = time.perf_counter(), []
         for job in jobs:
             with _failing([job]):
-                requests.append(self.policy.prepare(self.adapter.observation(wire.unpack(job.data))))
-        if not (jobs := [job for job in jobs if not job.answer.done()]):
+                if request := job.request or self._prepare(job):
+                    ready.append((job, request))
+        if not ready:
             return
+        jobs, requests = zip(*ready, strict=True)
         with _failing(jobs):
             chunks = self.policy.run(requests)
             timing = {"infer_ms": 1000 * (time.perf_counter() - start), "batch": len(jobs)}
@@ -88,6 +94,18 @@ class Batcher:
                 with _failing([job]):
                     reply = self.adapter.reply(require_finite(actions))
                     job.answer.set_result({"actions": reply, "server_timing": dict(timing)})
+
+    def _prepare(self, job: Job) -> Request | None:
+        """None for a new instruction: it is encoded in another thread, while the other robots are served."""
+        observation = self.adapter.observation(wire.unpack(job.data))
+        if self.policy.knows(observation.instruction):
+            return self.policy.prepare(observation)
+        self._aside.submit(self._prepare_aside, job, observation)
+        return None
+
+    def _prepare_aside(self, job: Job, observation: Observation) -> None:
+        with _failing([job]):
+            self._jobs.put(job._replace(request=self.policy.prepare(observation)))
 
 
 @contextmanager

@@ -1,0 +1,23 @@
+# Do several action draws pay? The steps give each count about the same two training times on a CPU. Give it `sample`.
+title: Action draws against training time, on the bundled sample
+config: tiny
+settings:
+  train: {global_batch: 8, lr: 2e-3}
+  parallel: {zero: 0}
+  validation: {every: 0}
+paradigms: [simple]
+splits:
+  1-short: {train: {action_draws: 1, steps: 600}}
+  4-short: {train: {action_draws: 4, steps: 400}}
+  8-short: {train: {action_draws: 8, steps: 280}}
+  1-long: {train: {action_draws: 1, steps: 1800}}
+  4-long: {train: {action_draws: 4, steps: 1200}}
+  8-long: {train: {action_draws: 8, steps: 840}}
+eval: {benchmark: metaworld, trials: 20, max_steps: 200}
+columns:
+  1-short: {1-short: }
+  4-short: {4-short: }
+  8-short: {8-short: }
+  1-long: {1-long: }
+  4-long: {4-long: }
+  8-long: {8-long: }

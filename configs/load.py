@@ -38,6 +38,8 @@ def load_settings(
 
 
 def _hint(key: str) -> str:
+    if "=" in key:
+        return f"in a file, write {key.replace('=', ': ', 1)}"
     if len(same_end := [name for name in KEYS if name.split(".")[1] == key.split(".")[-1]]) == 1:
         return f"did you mean {same_end[0]}?"
     section, _, name = key.partition(".")

@@ -19,6 +19,14 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,59}$")]
 Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
 
 
+def _as_splits(value: Any) -> Any:
+    """A column that adds no options may just name its split."""
+    return {value: None} if isinstance(value, str | int) else value
+
+
+Column = Annotated[dict[Name, Options], Field(min_length=1), BeforeValidator(_as_splits)]
+
+
 class Test(EvalSettings):
     """The options of one `wam eval`."""
 
@@ -56,13 +64,13 @@ class Study(Frozen):
     splits: Annotated[dict[Name, Options], Field(min_length=1, max_length=100)]
     eval: Options = {}  # noqa: RUF012
     # A column pools its splits' models, each scored with these options on top of `eval`.
-    columns: Annotated[dict[Name, Annotated[dict[Name, Options], Field(min_length=1)]], Field(min_length=1)]
+    columns: Annotated[dict[Name, Column], Field(min_length=1)]
     ablations: Ablations | None = None
     # Success in percent, by paradigm and column, for where the paper's setting is the same.
     paper: dict[Paradigm, dict[Name, Annotated[float, Field(ge=0, le=100)]]] = {}  # noqa: RUF012
 
     def test(self, column: str, split: str) -> Test:
-        return validate(Test, self.eval | self.columns[column][split], f"columns.{column}.{split}")
+        return validate(Test, self.eval | self.columns[column][split], f"eval with columns.{column}.{split}")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -88,6 +96,7 @@ def load_study(name: str) -> Study:
     shipped = {path.stem: str(path) for path in sorted(STUDIES.glob("*.yaml"))}
     url = shipped.get(name) or storage.absolute(name)
     if not storage.exists(url):
-        raise UserError(f"{name} is neither a file nor a study of wamkit's; {suggest(name, shipped)}")
+        order = "the study comes first, before the data, and a preset goes under `config:` in a study file"
+        raise UserError(f"{name} is neither a file nor a study of wamkit's; {suggest(name, shipped)} ({order})")
     study = validate(Study, {"title": url.rpartition("/")[2].rsplit(".", 1)[0]} | read_yaml(url), name)
     return study.model_copy(update={"config": beside(url, study.config)})

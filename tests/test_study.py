@@ -29,14 +29,14 @@ from wamkit.pipeline.study.scores import Score, difference, score_of
 
 
 @pytest.mark.parametrize(
-    ("name", "runs", "evaluations"), [("metaworld", 42, 65), ("libero", 69, 126), ("robotwin", 12, 15)]
+    ("name", "runs", "evaluations"), [("metaworld", 42, 65), ("libero", 69, 126), ("robotwin", 12, 15), ("draws", 6, 6)]
 )
 def test_rows_that_train_alike_share_their_runs(name, runs, evaluations):
     plan = plan_study(load_study(name), [])
     cells = [cell for cells in plan.runs().values() for cell in cells]
     assert (len(plan.runs()), len({cell.folder for cell in cells}), len(cells)) == (runs, evaluations, evaluations)
     settings = [plan.settings(cells[0], "out", "shards") for cells in plan.runs().values()]
-    assert len({(s.model.row, s.model.future, s.data.model_dump_json(), s.run.seed) for s in settings}) == runs
+    assert len({(s.model.row, s.model.future, s.data.model_dump_json(), s.train, s.run.seed) for s in settings}) == runs
 
 
 @pytest.mark.parametrize("name", ["libero", "robotwin"])
@@ -70,6 +70,9 @@ def test_a_setting_on_the_command_line_holds_for_every_split():
         ({"ablations": {"columns": "clean", "video_steps": 3}}, [], "a chunk has 2 steps"),
         ({"paper": {"simple": {"clen": 1}}}, [], "did you mean clean"),
         ({"record": None}, [], "give the demos"),
+        ({"settings": {"train.steps=5": None}}, [], "write train.steps: 5"),
+        ({}, ["eval.trials=3"], "belongs in the study file"),
+        ({}, ["--only=report"], "holds no study"),
         ({}, ["model.paradigm=latent"], "a study sets model.paradigm"),
     ],
 )
@@ -163,6 +166,7 @@ def test_a_study_is_stopped_goes_on_and_refuses_to_mix_unlike_runs(tmp_path, osm
     assert "==" not in wam(*words).stderr
     assert "train.lr: 0.002 → 1.0" in refused("train.lr=1")
     assert "prepare.tile_height: 32 → 64" in refused("prepare.tile_height=64")
+    assert "not the study that last ran" in refused("--only=report", "train.steps=99")
     assert "without some of this data" in refused("sample")
     results = first / "eval/clean/results.json"
     true = json.loads(results.read_text())

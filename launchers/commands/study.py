@@ -31,7 +31,7 @@ STEPS = ("prepare", "train", "eval", "timing", "report")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
-    option("words", nargs="*", metavar="STUDY | DATA | KEY=VALUE", help="metaworld, libero, robotwin or a study file")
+    option("words", nargs="*", metavar="STUDY | DATA | KEY=VALUE", help="metaworld, libero, robotwin, draws or a file")
     option("--out", required=True, metavar="URL", help="the study's folder; run again, the study continues")
     option("--only", type=_steps, default=STEPS, metavar="A,B", help=f"some of {', '.join(STEPS)}")
     option("--parallel", type=int, default=1, metavar="N", help="runs at once on this machine's CPUs (default: 1)")
@@ -54,19 +54,21 @@ def run(args: argparse.Namespace) -> int:
     out, works = storage.absolute(args.out), bool({"prepare", "train", "eval"} & set(args.only))
     if args.parallel < 1 or (cluster_of(args) and (args.parallel > 1 or args.read or not works)):
         raise UserError("--parallel is 1 or more; it, --read and a report alone are for this machine, not --cluster")
-    if works:
-        if not (words := positionals_of(args)):
-            raise UserError("name the study: metaworld, libero, robotwin or a file")
-        folder = StudyFolder(out, plan_study(load_study(words[0]), overrides_of(args)))
-        if not _work(folder, words[1:], args):
-            return INTERRUPTED
-        if args.cluster:
-            return 0
-    elif plan := read_plan(out):
-        folder = StudyFolder(out, plan)
-    else:
+    words, overrides = positionals_of(args), overrides_of(args)
+    if not words and (works or overrides):
+        raise UserError("name the study: metaworld, libero, robotwin, draws or a file")
+    plan = plan_study(load_study(words[0]), overrides) if words else read_plan(out)
+    if not plan or not (works or read_plan(out)):
         raise UserError(f"{args.out} holds no study")
-    return _finish(folder, args.only)
+    if not works and plan != read_plan(out):
+        raise UserError(
+            f"this is not the study that last ran in {args.out}; run it whole, or name none to see that one"
+        )
+    folder = StudyFolder(out, plan)
+    if works and not _work(folder, words[1:], args):
+        log.warning("The study is stopped. The same command goes on with it.")
+        return INTERRUPTED
+    return 0 if args.cluster else _finish(folder, args.only)
 
 
 def _work(folder: StudyFolder, data: list[str], args: argparse.Namespace) -> bool:
@@ -91,6 +93,7 @@ def _work(folder: StudyFolder, data: list[str], args: argparse.Namespace) -> boo
     if data and (started := folder.started()):
         raise UserError(f"{folder.at(started[0])} began without some of this data; give a new --out")
     if not data:
+        log.info("%s: %d runs, on %s", study.title, len(folder.runs), shards)
         folder.check_data(shards)
     if not args.dry_run:
         folder.commit()

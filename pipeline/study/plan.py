@@ -118,6 +118,8 @@ def shapes_result(key: str) -> bool:
 
 def plan_study(study: Study, overrides: Sequence[str]) -> Plan:
     given, splits = parse_overrides(overrides), {name: dotted(split) for name, split in study.splits.items()}
+    if other := [key for key in given if key.partition(".")[0] in Study.model_fields]:
+        raise UserError(f"{other[0]} belongs in the study file; the command line takes the runs' settings")
     for key in OWN_KEYS:
         if any(key in layer for layer in (dotted(study.settings), given, *splits.values())):
             raise UserError(f"a study sets {key} for each of its runs; leave it out")

@@ -15,9 +15,9 @@ splits:
   8-long: {train: {action_draws: 8, steps: 840}}
 eval: {benchmark: metaworld, trials: 20, max_steps: 200}
 columns:
-  1-short: {1-short: }
-  4-short: {4-short: }
-  8-short: {8-short: }
-  1-long: {1-long: }
-  4-long: {4-long: }
-  8-long: {8-long: }
+  1-short: 1-short
+  4-short: 4-short
+  8-short: 8-short
+  1-long: 1-long
+  4-long: 4-long
+  8-long: 8-long

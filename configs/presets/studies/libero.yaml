@@ -16,14 +16,11 @@ splits:
   heldout-10-video: {data.video_only: [libero_10_no_noops_lerobot]}
 eval: {benchmark: libero, protocol: paper, jobs: 2}
 columns:
-  in-distribution:
-    full:
+  in-distribution: full
   libero-plus:
     full: {benchmark: libero-plus, jobs: 8}
-  5-shot:
-    5-shot:
-  10-shot:
-    10-shot:
+  5-shot: 5-shot
+  10-shot: 10-shot
   held-out:
     heldout-spatial: {tasks: libero_spatial}
     heldout-object: {tasks: libero_object}

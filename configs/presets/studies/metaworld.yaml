@@ -22,12 +22,10 @@ eval:
   trials: 10
   max_steps: 200 # The experts need 60 to 90.
 columns:
-  in-distribution:
-    full:
+  in-distribution: full
   perturbed:
     full: {groups: [camera, light, background, noise, robot, language], trials: 2}
-  5-shot:
-    5-shot:
+  5-shot: 5-shot
   held-out:
     held-out: {tasks: [faucet-open, window-close]}
   held-out-video:

@@ -13,8 +13,7 @@ columns:
     full: {groups: demo_clean}
   randomised:
     full: {groups: demo_randomized}
-  10-shot:
-    10-shot:
+  10-shot: 10-shot
   held-out:
     heldout: &held-out
       tasks:

@@ -21,7 +21,7 @@ def benchmarks(folder: StudyFolder) -> Iterator[Benchmark]:
 
 def check_tests(folder: StudyFolder) -> None:
     """That their tasks exist, and that the results so far are of the same rules and simulators."""
-    versions = {}
+    versions: dict[str, str] = {}
     for benchmark in benchmarks(folder):
         benchmark.episodes()
         versions |= {name: version for name, version in benchmark.versions.items() if name not in NOT_SIMULATORS}

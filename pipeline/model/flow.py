@@ -53,6 +53,6 @@ def draw_noise(architecture: Architecture, batch: Batch, seed: int, numbers: Seq
         generator.random(out=u_action[row, 1:])
         generator.standard_normal(dtype=np.float32, out=action[row, 1:])
     tau_video = shifted(torch.from_numpy(u_video), architecture.video_shift)
-    tau_video[u_mix < architecture.row.p] = 1
+    tau_video[torch.from_numpy(u_mix) < architecture.row.p] = 1
     tau_action = shifted(torch.from_numpy(u_action), architecture.action_shift)
     return Noise(torch.from_numpy(video), torch.from_numpy(action), tau_video.float(), tau_action.float())

@@ -4,6 +4,7 @@ import io
 from collections.abc import Mapping
 
 import matplotlib
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -23,7 +24,7 @@ def success_chart(scores: Scores, paper: Mapping[str, Mapping[str, float]]) -> b
             x = place - 0.4 + (number + 0.5) * width
             if score:
                 axes.bar(x, 100 * score.rate, 0.9 * width, color=COLOURS[name], label=name)
-                axes.vlines(x, *(100 * end for end in score.interval), color="#222", label="95% interval")
+                axes.vlines(x, *_ends(score), color="#222", label="95% interval")
             if score and len(seeds := [100 * rate for rate in score.by_seed.values()]) > 1:
                 dots = [x + width / 4] * len(seeds)
                 axes.plot(dots, seeds, "o", ms=3.5, mfc="white", color="#222", clip_on=False, label="a seed")
@@ -52,13 +53,17 @@ def latency_chart(paradigms: Scores, video_steps: Scores, ms: Mapping[str, float
         for name, row in paradigms.items():
             if name in ms and (score := row[column]):
                 axes.plot(ms[name], 100 * score.rate, "o", color=COLOURS[name], clip_on=False, label=name)
-                axes.vlines(ms[name], *(100 * end for end in score.interval), color=COLOURS[name])
+                axes.vlines(ms[name], *_ends(score), color=COLOURS[name])
         axes.set(title=column, xlabel="ms a chunk", xlim=(0, 1.1 * max(ms.values())))
     return _finish(figure, panels)
 
 
+def _ends(score: Score) -> tuple[float, float]:
+    return 100 * score.interval[0], 100 * score.interval[1]
+
+
 def _finish(figure: Figure, panels: list[Axes]) -> bytes:
-    entries = {}
+    entries: dict[str, Artist] = {}
     for axes in panels:
         axes.set(ylim=(0, 100), ylabel="success, %", axisbelow=True)
         axes.spines[["top", "right"]].set_visible(False)

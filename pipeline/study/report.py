@@ -69,7 +69,7 @@ def write_report(folder: StudyFolder) -> str:
     )
     storage.write_bytes(folder.at("report.html"), page.encode())
     storage.write_bytes(folder.at("success.svg"), chart)
-    tables = {table: _figures(section) for table, section in sections.items()}
+    tables = {str(table): _figures(section) for table, section in sections.items()}
     storage.write_manifest(folder.at("scores.json"), "scores", VERSION, {**tables, "unfinished": unfinished})
     return f"{_text(sections['paradigms'])}\nReport: {folder.at('report.html')}"
 

@@ -19,17 +19,17 @@ model:
   action_ffn: 128
   freq_dim: 64
 train:
-  steps: 2400
-  global_batch: 16
+  steps: 1200
+  global_batch: 32
   max_micro_batch: 32
   precision: fp32
-  lr: 4e-3
+  lr: 2e-3
   compile: false
 parallel:
   zero: 1
   bucket: 2_000_000
 checkpoint:
-  every: 400
+  every: 200
 validation:
-  every: 1200
+  every: 600
   windows: 1024

@@ -32,9 +32,6 @@ class Work(NamedTuple):
     evaluates: bool
     robotwin: str | None  # its eval_result folder
 
-    def settings(self, run: str) -> Settings:
-        return self.folder.plan.settings(self.folder.runs[run][0], self.folder.url, self.shards)
-
     def evaluations(self, run: str) -> dict[Cell, dict[str, object]]:
         """The options of each `wam eval` that is left."""
         folder, left = self.folder, {}
@@ -55,7 +52,7 @@ def run_share(work: Work, index: int, count: int) -> bool:
     for run in list(folder.runs)[index::count]:
         if work.trains and folder.is_untrained(run):
             log.info("\n== %s", run)
-            if run_command(["run"], work.settings(run)) == INTERRUPTED:
+            if run_command(["run"], folder.settings(run, work.shards)) == INTERRUPTED:
                 return False
         for cell, options in work.evaluations(run).items() if folder.has_model(run) else []:
             log.info("\n== %s", cell.folder)
@@ -74,7 +71,7 @@ def queue(work: Work, cluster: str, shared: Settings, sources: Sequence[str], dr
         # Training does not need them, so nothing else would find them missing before its end.
         fetch_encoders(folder.plan.loading().get("encoders", inputs.encoders.name), first.cluster.offline)
     for run in folder.runs:
-        chain = stages.new_chain(cluster, work.settings(run))
+        chain = stages.new_chain(cluster, folder.settings(run, work.shards))
         if work.trains and folder.is_untrained(run):
             stages.add_train(chain, coming)
             chain.stages.append(Stage("export", [["export", f"--out={folder.model(run)}", folder.at(run)]]))

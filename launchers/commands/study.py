@@ -2,10 +2,10 @@
 
 import argparse
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
+from wamkit.checkpoints.folder import read_model
 from wamkit.configs import storage
 from wamkit.configs.errors import UserError, some, suggest
 from wamkit.configs.signals import INTERRUPTED
@@ -14,7 +14,6 @@ from wamkit.data_prep.prepare import checked_plan
 from wamkit.data_prep.shards import ShardSet, latest
 from wamkit.launchers.arguments import add_cluster, cluster_of, overrides_of, positionals_of
 from wamkit.launchers.commands.run import holds_shards
-from wamkit.launchers.evaluating import Model, identify
 from wamkit.launchers.fresh import run_command, run_fresh
 from wamkit.launchers.local import run_processes
 from wamkit.launchers.study_checks import check_actions, check_tests, open_simulators
@@ -57,10 +56,11 @@ def run(args: argparse.Namespace) -> int:
     words, overrides = positionals_of(args), overrides_of(args)
     if not words and (works or overrides):
         raise UserError("name the study: metaworld, libero, robotwin, draws or a file")
-    plan = plan_study(load_study(words[0]), overrides) if words else read_plan(out)
-    if not plan or not (works or read_plan(out)):
+    stored = None if works else read_plan(out)
+    plan = plan_study(load_study(words[0]), overrides) if words else stored
+    if not plan or not (works or stored):
         raise UserError(f"{args.out} holds no study")
-    if not works and plan != read_plan(out):
+    if not works and plan != stored:
         raise UserError(
             f"this is not the study that last ran in {args.out}; run it whole, or name none to see that one"
         )
@@ -154,6 +154,6 @@ def _ask_for_robotwin(folder: StudyFolder) -> None:
     for run in filter(folder.has_model, folder.runs):
         cells = [cell for cell in folder.unscored(run) if folder.plan.options(cell)["benchmark"] == "robotwin"]
         for steps in dict.fromkeys(cell.video_steps for cell in cells):
-            name = identify(Model(folder.model(run), defaultdict(bool, video_steps=steps)), "plain")["model_id"]
+            name = read_model(folder.model(run)).config.identity(None, False, steps)["model_id"]
             option = f" --video-steps {steps}" if steps else ""
             log.warning("To play in RoboTwin, and then --read: %s%s, as %s", folder.model(run), option, name)

@@ -11,10 +11,11 @@ from wamkit.configs.spec import WINDOW_FRAMES, ModelSpec
 from wamkit.pipeline.bench.counting import Counter, saved_bytes
 from wamkit.pipeline.bench.encoders import vae_flops
 from wamkit.pipeline.bench.measure import Figures, rounded
-from wamkit.pipeline.bench.shapes import add_batch, add_settings, meta_trainee, read_settings, training_batch
+from wamkit.pipeline.bench.shapes import add_batch, add_settings, read_settings, training_batch
 from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.synthetic import synthetic_batch
+from wamkit.pipeline.training.lora import meta_trainee
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,10 +15,10 @@ from wamkit.pipeline.bench.encoders import RandomText, random_codec
 from wamkit.pipeline.bench.measure import positive
 from wamkit.pipeline.estimate import assumed_inputs
 from wamkit.pipeline.model.compile import compile_blocks
-from wamkit.pipeline.model.fp8 import require_fp8, train_in_fp8
+from wamkit.pipeline.model.fp8 import require_fp8
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.policy import Observation, Policy
-from wamkit.pipeline.training.lora import model_to_train
+from wamkit.pipeline.training.lora import meta_trainee
 
 
 def add_settings(parser: argparse.ArgumentParser, default: str = "libero") -> None:
@@ -52,15 +52,6 @@ def _filled(model: WorldActionModel, device: torch.device) -> WorldActionModel:
         values = torch.empty(weight.shape, device=device).uniform_(-bound, bound, generator=generator)
         is_scale = weight.ndim == 1 and name.endswith(".weight")
         weight.detach().copy_(values.add_(is_scale).bfloat16())
-    return model
-
-
-def meta_trainee(settings: Settings, spec: ModelSpec, device: torch.device | None) -> WorldActionModel:
-    """As `wam train` sets it up for that device, before it has weights."""
-    model = model_to_train(spec, settings)
-    model.video.recompute = model.action.recompute = settings.train.activation_checkpointing
-    if settings.train.precision == "fp8":
-        train_in_fp8(model, device)
     return model
 
 

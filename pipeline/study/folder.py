@@ -27,6 +27,9 @@ class StudyFolder:
     def model(self, run: str) -> str:
         return self.at(run, "model")
 
+    def settings(self, run: str, shards: str) -> Settings:
+        return self.plan.settings(self.runs[run][0], self.url, shards)
+
     def has_model(self, run: str) -> bool:
         return storage.exists(storage.join(self.model(run), CONFIG))
 
@@ -65,7 +68,7 @@ class StudyFolder:
             if changed := [key for key, value in rules.items() if found.get(key, value) != value]:
                 was = f"{self.at(cell.folder)} was played with {changed[0]} {found[changed[0]]}"
                 raise UserError(f"{was}; restore that, or give the column a new name")
-        settings = dict(self._settings(shards))
+        settings = {run: self.settings(run, shards) for run in self.runs}
         for run in self.started():
             changes = changed_settings(store.read_run(self.at(run)).settings, settings[run].model_dump(mode="json"))
             if refused := [line for key, line in changes.items() if shapes_result(key)]:
@@ -75,7 +78,8 @@ class StudyFolder:
     def check_data(self, shards: str) -> None:
         """That every split can be made, and is what its runs began on."""
         started, fingerprints = self.started(), {}
-        for run, settings in self._settings(shards):
+        for run in self.runs:
+            settings = self.settings(run, shards)
             if (split := (self.runs[run][0].split, settings.run.seed)) not in fingerprints:
                 fingerprints[split] = Dataset(settings.data, settings.run.seed).fingerprint
             if run in started and store.read_run(self.at(run)).data_fingerprint != fingerprints[split]:
@@ -93,9 +97,6 @@ class StudyFolder:
             if before.get(cell) != _scored(self.plan, cell):
                 storage.remove(self.at(cell.folder, "results.json"))
         write_plan(self.url, self.plan)
-
-    def _settings(self, shards: str) -> Iterator[tuple[str, Settings]]:
-        return ((run, self.plan.settings(cells[0], self.url, shards)) for run, cells in self.runs.items())
 
 
 def _scored(plan: Plan, cell: Cell) -> dict[str, Any]:

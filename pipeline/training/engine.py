@@ -22,11 +22,10 @@ from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.model.batch import Batch, Noise, to_device
 from wamkit.pipeline.model.block import Block, ContextReader
 from wamkit.pipeline.model.compile import compile_blocks
-from wamkit.pipeline.model.fp8 import train_in_fp8
 from wamkit.pipeline.model.loss import FlowLoss, Losses
 from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.model.weights import Weight, stored_shapes, weight_table
-from wamkit.pipeline.training.lora import model_to_train
+from wamkit.pipeline.training.lora import meta_trainee
 from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.schedule import Batching
 
@@ -68,10 +67,7 @@ class Engine:
         self.spec, self.ranks, self.batching, self.stage = spec, ranks, batching, settings.parallel.zero
         self.loss, self.draws = FlowLoss(spec.architecture), settings.train.action_draws
         self.compiled = settings.compiles_on(ranks.device.type)
-        self.model = model_to_train(spec, settings)
-        if settings.train.precision == "fp8":
-            train_in_fp8(self.model, ranks.device)
-        self.model.video.recompute = self.model.action.recompute = settings.train.activation_checkpointing
+        self.model = meta_trainee(settings, spec, ranks.device)
         table = weight_table(self.model)
         self.table, self._frozen = [w for w in table if not w.frozen], [w for w in table if w.frozen]
         self.shapes, self.frozen_shapes = stored_shapes(self.table), stored_shapes(self._frozen)

@@ -9,6 +9,7 @@ from wamkit.checkpoints.adapter import Adapter, write_base
 from wamkit.checkpoints.folder import DTYPES
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
+from wamkit.pipeline.model.fp8 import train_in_fp8
 from wamkit.pipeline.model.initial import random_weight
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import stored_shapes, weight_table
@@ -30,6 +31,15 @@ def model_to_train(spec: ModelSpec, settings: Settings) -> WorldActionModel:
         for embedding in (model.video.patch_embedding, model.video.text_embedding):
             embedding.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
     return model.to(DTYPES[settings.train.weights])
+
+
+def meta_trainee(settings: Settings, spec: ModelSpec, device: torch.device | None) -> WorldActionModel:
+    """Set up to train on that device, before it has weights."""
+    model = model_to_train(spec, settings)
+    model.video.recompute = model.action.recompute = settings.train.activation_checkpointing
+    if settings.train.precision == "fp8":
+        train_in_fp8(model, device)
+    return model
 
 
 def freeze_base(run_dir: str, spec: ModelSpec, settings: Settings, read: Callable[[str], Tensor]) -> Adapter:

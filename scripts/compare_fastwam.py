@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 from fastwam_peer import Peer
+from no_products import without_products
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.spec import WINDOW_FRAMES
@@ -51,6 +52,11 @@ class Comparison:
             return partial(backward, ours, losses[0]), partial(backward, theirs, losses[1])
 
         return {"batch": self.args.batch} | self._by_depth(pair)
+
+    def rest(self) -> Figures:
+        """`layer` without its linear products and attention: what is left to differ where products are fast."""
+        with without_products():
+            return self.layer()
 
     def vae(self) -> Figures:
         """One frame."""
@@ -105,7 +111,7 @@ class Comparison:
         return self._beside(theirs, prepare, ["--rate-only", "--repeats=1"], "windows_per_second")
 
     def _in_turn(self, ours: Work, theirs: Work) -> Figures:
-        warm_up = 3 if self.device.type == "cuda" else 1
+        warm_up = 0 if self.args.cold else 3 if self.device.type == "cuda" else 1
         turns = [[seconds_of(work, self.device) for work in (ours, theirs)] for _ in range(warm_up + self.args.repeats)]
         ours_s, theirs_s = zip(*turns[warm_up:], strict=True)
         speedup = rounded(statistics.median(theirs_s) / statistics.median(ours_s))
@@ -150,10 +156,13 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("checkout", type=Path)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--config", default="libero", metavar="NAME|FILE", help="the sizes (default: libero)")
-    parts = ["layer", "vae", "latent", "step", "act", "prepare"]
-    parser.add_argument("--part", action="append", choices=parts, help="default: the first three, or on a GPU the rest")
+    parts = ["layer", "vae", "latent", "rest", "step", "act", "prepare"]
+    parser.add_argument(
+        "--part", action="append", choices=parts, help="default: first three; on a GPU, last three"
+    )
     parser.add_argument("--batch", type=positive, default=4, help="of layer, and of Fast-WAM's prepare (default: 4)")
     parser.add_argument("--repeats", type=positive, default=5, help="timed runs of each side (default: 5)")
+    parser.add_argument("--cold", action="store_true", help="in the first four, no run to warm up")
     parser.add_argument("--peer-only", action="store_true", help="in step, act and prepare, do not time ours")
     return report_errors(partial(compare, parser.parse_intermixed_args(argv)))
 

@@ -82,8 +82,7 @@ def _serving(model: Model, benchmark: Benchmark, workers: int) -> Iterator[tuple
     from wamkit.pipeline.serving.server import Server
 
     spec = read_model(model.source, model.loading["revision"]).spec
-    if (found := spec.inputs.action_dim) != benchmark.action_dim:
-        raise UserError(f"{benchmark.name} takes {benchmark.action_dim} action values, and this model gives {found}")
+    benchmark.require_actions(spec.inputs.action_dim, "this model")
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, usable_cores() - workers))  # Idle threads would spin on the simulators' cores.
     key = secrets.token_hex()  # Other users of this machine can reach loopback.

@@ -36,10 +36,7 @@ def check_tests(folder: StudyFolder) -> None:
 
 def check_actions(folder: StudyFolder, action_dim: int) -> None:
     for benchmark in benchmarks(folder):
-        if benchmark.action_dim != action_dim:
-            raise UserError(
-                f"{benchmark.name} takes {benchmark.action_dim} action values, and the data has {action_dim}"
-            )
+        benchmark.require_actions(action_dim, "the data")
 
 
 def open_simulators(folder: StudyFolder) -> None:

@@ -54,6 +54,7 @@ def run_share(work: Work, index: int, count: int) -> bool:
             log.info("\n== %s", run)
             if run_command(["run"], folder.settings(run, work.shards)) == INTERRUPTED:
                 return False
+            folder.forget_results()  # Any that are left from an earlier model must be refused.
         for cell, options in work.evaluations(run).items() if folder.has_model(run) else []:
             log.info("\n== %s", cell.folder)
             if run_command(["eval", folder.model(run), *as_words(options)]) == INTERRUPTED:

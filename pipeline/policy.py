@@ -19,14 +19,13 @@ from wamkit.data_prep.encoders import load_text_encoder, load_video_encoder
 from wamkit.data_prep.encoders.base import TextEncoder, VideoEncoder
 from wamkit.data_prep.encoders.tiny import TinyCodec
 from wamkit.pipeline.acting.chunk import Chunk, Given
-from wamkit.pipeline.acting.fp8 import quantize
+from wamkit.pipeline.acting.fp8 import quantize, require_acting_fp8
 from wamkit.pipeline.acting.graphs import Graphs, Recorder
 from wamkit.pipeline.acting.instructions import Instructions
 from wamkit.pipeline.acting.observation import Observation, Request, make_request
 from wamkit.pipeline.compile_cache import compile_cache
 from wamkit.pipeline.device import choose_device, if_out_of_memory
 from wamkit.pipeline.model.compile import VARIANTS, compile_blocks
-from wamkit.pipeline.model.fp8 import require_fp8
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import load_weights
 from wamkit.pipeline.scaling import Scaler
@@ -97,9 +96,7 @@ class Policy:
         if precision not in (None, *DTYPES, "fp8"):
             raise UserError(f"precision={precision!r} is not fp32, bf16 or fp8")
         if fp8 := precision == "fp8":
-            if device.type != "cuda":
-                raise UserError("precision=fp8 needs a GPU with FP8 units (Ada, Hopper or later); use fp32 on a CPU")
-            require_fp8("precision=fp8", device)
+            require_acting_fp8("precision=fp8", device)
         spec, stand_in = folder.config.acting_spec(video_steps), os.fspath(encoders) if encoders else None
         text_device = choose_device(text_device or device)
         dtype = DTYPES["bf16" if fp8 else precision or folder.config.precision]

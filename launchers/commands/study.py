@@ -134,6 +134,7 @@ def _succeeded(status: int, step: str) -> bool:
 
 
 def _finish(folder: StudyFolder, steps: Sequence[str]) -> int:
+    folder.forget_results()
     # Apart, so that a model which does not fit in memory cannot take the report with it.
     timing = run_fresh(partial(time_models, folder)) if "timing" in steps else 0
     if timing == INTERRUPTED:

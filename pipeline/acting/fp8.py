@@ -1,11 +1,19 @@
 """FP8 for acting, from torchao: the blocks' weights are stored in FP8, and their inputs are cast as they come."""
 
+import torch
 from torch import nn
 
 from wamkit.configs.errors import UserError
+from wamkit.pipeline.model.fp8 import require_fp8
 from wamkit.pipeline.model.network import WorldActionModel
 
 ALIGNMENT = 16  # of both sides of a weight, for the FP8 kernels
+
+
+def require_acting_fp8(setting: str, device: torch.device) -> None:
+    if device.type != "cuda":
+        raise UserError(f"{setting} needs a GPU with FP8 units (Ada, Hopper or later) to act; use fp32 on a CPU")
+    require_fp8(setting, device)
 
 
 def quantize(model: WorldActionModel) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from wamkit.configs.errors import UserError, some
-from wamkit.configs.spec import Inputs
+from wamkit.configs.spec import Inputs, ModelSpec
 from wamkit.data_prep.images import tile_images
 from wamkit.pipeline.scaling import Scaler
 
@@ -30,6 +30,11 @@ class Request(NamedTuple):
     state: Tensor  # [S], normalised
     instruction: str
     seed: int | None
+
+
+def blank_observation(spec: ModelSpec, instruction: str) -> Observation:
+    images = {tile.camera: np.zeros((tile.height, tile.width, 3), np.uint8) for tile in spec.inputs.tiles}
+    return Observation(images, spec.scaling.state.mean, instruction, 0)
 
 
 def make_request(observation: Observation, inputs: Inputs, states: Scaler) -> Request:

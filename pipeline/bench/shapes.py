@@ -7,15 +7,14 @@ import numpy as np
 import torch
 
 from wamkit.checkpoints.folder import DTYPES
-from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
+from wamkit.pipeline.acting.fp8 import require_acting_fp8
 from wamkit.pipeline.bench.encoders import RandomText, random_codec
 from wamkit.pipeline.bench.measure import positive
 from wamkit.pipeline.estimate import assumed_inputs
 from wamkit.pipeline.model.compile import compile_blocks
-from wamkit.pipeline.model.fp8 import require_fp8
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.policy import Observation, Policy
 from wamkit.pipeline.training.lora import meta_trainee
@@ -65,9 +64,7 @@ def random_trainee(settings: Settings, spec: ModelSpec, device: torch.device) ->
 def random_policy(settings: Settings, spec: ModelSpec, device: torch.device) -> Policy:
     """`train.precision` and `train.compile` stand for a policy's own options."""
     if fp8 := settings.train.precision == "fp8":
-        if device.type != "cuda":
-            raise UserError("acting in FP8 needs a GPU with FP8 units; use train.precision=fp32 on a CPU")
-        require_fp8("train.precision=fp8", device)
+        require_acting_fp8("train.precision=fp8", device)
     model = _filled(WorldActionModel.on_meta(spec).to(DTYPES[settings.train.weights]), device)
     video, text = random_codec(spec.inputs, device), RandomText(spec.inputs)
     return Policy(spec, model, video, text, compile=settings.compiles_on(device.type), fp8=fp8)

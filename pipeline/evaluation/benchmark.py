@@ -80,6 +80,10 @@ class Benchmark(ABC):
     def shares_simulator(self, first: Scene, second: Scene) -> bool:
         return first == second
 
+    def require_actions(self, size: int, owner: str) -> None:
+        if size != self.action_dim:
+            raise UserError(f"{self.name} takes {self.action_dim} action values, and {owner} has {size}")
+
     @property
     def rules(self) -> dict[str, Any]:
         """All of the benchmark's side that an episode's outcome depends on."""

@@ -9,10 +9,8 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from wamkit.configs.errors import UserError
-from wamkit.pipeline.acting.observation import Request
+from wamkit.pipeline.acting.observation import Request, blank_observation
 from wamkit.pipeline.device import if_out_of_memory
 from wamkit.pipeline.policy import Observation, Policy, require_finite
 from wamkit.pipeline.serving import wire
@@ -72,11 +70,8 @@ class Batcher:
                 return
 
     def _warm_up(self) -> None:
-        spec = self.policy.spec
-        images = {tile.camera: np.zeros((tile.height, tile.width, 3), np.uint8) for tile in spec.inputs.tiles}
-        observation = Observation(images, spec.scaling.state.mean, self.adapter.settings.prompt or "warm up", 0)
         self.policy.warm_up(self.max_batch)
-        self.policy.act_batch([observation])
+        self.policy.act(*blank_observation(self.policy.spec, self.adapter.settings.prompt or "warm up"))
 
     def _answer(self, jobs: Sequence[Job]) -> None:
         start, ready = time.perf_counter(), []

@@ -20,6 +20,7 @@ from wamkit.pipeline.training.resume import changed_settings
 class StudyFolder:
     def __init__(self, url: str, plan: Plan) -> None:
         self.url, self.plan, self.runs = url, plan, plan.runs()
+        self._results: dict[Cell, dict[str, Any] | None] = {}
 
     def at(self, *parts: str) -> str:
         return storage.join(self.url, *parts)
@@ -34,6 +35,15 @@ class StudyFolder:
         return storage.exists(storage.join(self.model(run), CONFIG))
 
     def results(self, cell: Cell) -> dict[str, Any] | None:
+        """As first read since `forget_results`, because a report asks for each many times."""
+        if cell not in self._results:
+            self._results[cell] = self._read_results(cell)
+        return self._results[cell]
+
+    def forget_results(self) -> None:
+        self._results.clear()
+
+    def _read_results(self, cell: Cell) -> dict[str, Any] | None:
         found = read_results(self.at(cell.folder))
         model = read_model(self.model(cell.run)) if found and self.has_model(cell.run) else None
         if found and model and found["weights_hash"] != model.config.weights_hash:
@@ -96,6 +106,7 @@ class StudyFolder:
         for cell in (cell for cells in self.runs.values() for cell in cells):
             if before.get(cell) != _scored(self.plan, cell):
                 storage.remove(self.at(cell.folder, "results.json"))
+        self.forget_results()
         write_plan(self.url, self.plan)
 
 

@@ -1,11 +1,11 @@
 """How long each of a study's models takes for a chunk. It is timed apart, since evaluations batch and share cores."""
 
 import gc
+from functools import partial
 from typing import Any
 
-import numpy as np
-
 from wamkit.configs import storage
+from wamkit.pipeline.acting.observation import blank_observation
 from wamkit.pipeline.bench.measure import measure
 from wamkit.pipeline.policy import Policy
 from wamkit.pipeline.study.folder import StudyFolder
@@ -39,6 +39,4 @@ def time_models(folder: StudyFolder) -> None:
 
 
 def _time(policy: Policy) -> dict[str, Any]:
-    spec = policy.spec
-    images = {tile.camera: np.zeros((tile.height, tile.width, 3), np.uint8) for tile in spec.inputs.tiles}
-    return measure(lambda: policy.act(images, spec.scaling.state.mean, "open the drawer"), policy.device, REPEATS)
+    return measure(partial(policy.act, *blank_observation(policy.spec, "open the drawer")), policy.device, REPEATS)

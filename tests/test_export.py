@@ -169,7 +169,7 @@ def test_the_card_has_metadata_a_plot_and_a_snippet_that_runs(tmp_path, monkeypa
     model = make_model(tmp_path, spec, overrides=[f"model.init={WAN}"], metrics=True)
     card = ModelCard((model / "README.md").read_text())
     assert (card.data.pipeline_tag, card.data.base_model, card.data.license) == ("robotics", WAN, "apache-2.0")
-    assert all(part in card.text for part in ("9 windows", "| train.lr | 0.002 |", "action_mse | 0.3333", "(loss.png)"))
+    assert all(part in card.text for part in ("9 windows", "| train.lr | 0.003 |", "action_mse | 0.3333", "(loss.png)"))
     assert (model / "loss.png").read_bytes().startswith(b"\x89PNG")
     monkeypatch.chdir(model)
     exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], names := {})

@@ -35,7 +35,7 @@ def test_a_suggested_layout_fits(world, gpu_gb):
 def test_steps_and_the_size_of_shards_come_from_the_data(small_shards, capsys):
     words = [f"data.shards={small_shards}", "data.validation_share=0", "train.epochs=2"]
     plan = estimate(load_settings("tiny", words), 1)
-    assert plan["steps"] == 16  # 2 × 243 windows, 32 at a time
+    assert plan["steps"] == 31  # 2 × 243 windows, 16 at a time
     stored = sum(file.stat().st_size for file in small_shards.rglob("*") if file.is_file())
     assert plan["storage_gb"]["shards"] * 1e9 == pytest.approx(stored, rel=0.2)
     assert main(["plan", *words]) == 0

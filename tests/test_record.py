@@ -100,9 +100,9 @@ def test_the_sample_is_small_and_complete():
         tasks += episode["tasks"]
         indices += rows["index"]
         demos.add(str(rows["action"]))
-    assert tasks == np.repeat(["open the drawer", "press the button", "open the window", "open the door"], 25).tolist()
+    assert tasks == np.repeat(["open the drawer", "press the button", "open the window", "open the door"], 40).tolist()
     assert indices == list(range(json.loads((SAMPLE / "meta/info.json").read_text())["total_frames"]))
-    assert len(demos) == 100
+    assert len(demos) == 160
 
 
 def test_the_sample_shows_todays_simulator(osmesa):

@@ -19,17 +19,17 @@ model:
   action_ffn: 128
   freq_dim: 64
 train:
-  steps: 1200
-  global_batch: 32
+  steps: 2200
+  global_batch: 16
   max_micro_batch: 32
   precision: fp32
-  lr: 2e-3
+  lr: 3e-3
   compile: false
 parallel:
   zero: 1
   bucket: 2_000_000
 checkpoint:
-  every: 200
+  every: 400
 validation:
-  every: 600
+  every: 1100
   windows: 1024

@@ -1,4 +1,4 @@
-"""`wam record`. Its defaults make the bundled sample."""
+"""`wam record`. With `--demos 40` it makes the bundled sample."""
 
 import argparse
 

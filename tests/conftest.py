@@ -57,4 +57,5 @@ def small_run(small_shards):
     model = [f"model.{key}={value}" for key, value in sizes.items()]
     model.append("model.action_steps=2")
     data = [f"data.shards={small_shards}", "data.validation_share=0.3", "validation.windows=7"]
-    return [*model, *data, "train.global_batch=8", "train.lr=2e-3", "parallel.bucket=8000", "launch.device=cpu"]
+    train = ["train.global_batch=8", "train.lr=2e-3", "train.beta1=0.9"]
+    return [*model, *data, *train, "parallel.bucket=8000", "launch.device=cpu"]

@@ -19,11 +19,12 @@ model:
   action_ffn: 128
   freq_dim: 64
 train:
-  steps: 2200
+  steps: 2800
   global_batch: 16
   max_micro_batch: 32
   precision: fp32
   lr: 3e-3
+  beta1: 0.8
   compile: false
 parallel:
   zero: 1
@@ -31,5 +32,5 @@ parallel:
 checkpoint:
   every: 400
 validation:
-  every: 1100
+  every: 1400
   windows: 1024

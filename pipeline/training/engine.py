@@ -30,10 +30,18 @@ from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.schedule import Batching
 
 
+def zero_stage(settings: Settings, batching: Batching) -> int:
+    """On one rank ZeRO 1 has nothing to share out, and its copies take a fifth of a small model's step."""
+    parallel = settings.parallel
+    is_alone = batching.data_ranks == parallel.tensor == 1
+    needs_masters = parallel.offload or settings.train.weights != "fp32"
+    return 0 if parallel.zero == 1 and is_alone and not needs_masters else parallel.zero
+
+
 def deepspeed_config(settings: Settings, batching: Batching, device: torch.device) -> dict[str, Any]:
     parallel, on_gpu = settings.parallel, device.type == "cuda"
     sharding: dict[str, Any] = {
-        "stage": parallel.zero,
+        "stage": zero_stage(settings, batching),
         "overlap_comm": on_gpu,
         "reduce_bucket_size": parallel.bucket,
         "allgather_bucket_size": parallel.bucket,
@@ -64,7 +72,7 @@ class Engine:
     """Its weights are zero until `load` has been called."""
 
     def __init__(self, spec: ModelSpec, settings: Settings, batching: Batching, ranks: Ranks) -> None:
-        self.spec, self.ranks, self.batching, self.stage = spec, ranks, batching, settings.parallel.zero
+        self.spec, self.ranks, self.batching, self.stage = spec, ranks, batching, zero_stage(settings, batching)
         self.loss, self.draws = FlowLoss(spec.architecture), settings.train.action_draws
         self.compiled = settings.compiles_on(ranks.device.type)
         self.model = meta_trainee(settings, spec, ranks.device)

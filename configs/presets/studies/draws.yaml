@@ -2,7 +2,7 @@
 title: Action draws against training time, on the bundled sample
 config: tiny
 settings:
-  train: {global_batch: 8, lr: 2e-3}
+  train: {global_batch: 8, lr: 2e-3, beta1: 0.9}
   parallel: {zero: 0}
   validation: {every: 0}
 paradigms: [simple]

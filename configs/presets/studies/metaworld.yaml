@@ -6,7 +6,7 @@ record:
   demos: 25
 settings:
   data: {validation_share: 0, statistics: all}
-  train: {steps: 1800, global_batch: 8, lr: 2e-3}
+  train: {steps: 1800, global_batch: 8, lr: 2e-3, beta1: 0.9}
   parallel: {zero: 0}
   checkpoint: {keep: 1}
   validation: {every: 0, windows: 64}

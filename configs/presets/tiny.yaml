@@ -19,7 +19,7 @@ model:
   action_ffn: 128
   freq_dim: 64
 train:
-  steps: 2800
+  steps: 2400
   global_batch: 16
   max_micro_batch: 32
   precision: fp32
@@ -32,5 +32,5 @@ parallel:
 checkpoint:
   every: 400
 validation:
-  every: 1400
+  every: 1200
   windows: 1024

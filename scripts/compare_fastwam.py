@@ -25,6 +25,7 @@ from wamkit.pipeline.bench.encoders import random_codec
 from wamkit.pipeline.bench.measure import Figures, Work, device_name, measure, positive, rounded, seconds_of, spread
 from wamkit.pipeline.bench.shapes import random_observation, random_policy, random_trainee, read_settings
 from wamkit.pipeline.device import choose_device
+from wamkit.pipeline.model.linear import lacks_units
 
 DEPTHS = (2, 4)  # A shallow model flatters us, so what counts is the cost of one more layer.
 
@@ -112,8 +113,9 @@ class Comparison:
 
     def _in_turn(self, ours: Work, theirs: Work) -> Figures:
         warm_up = 0 if self.args.cold else 3 if self.device.type == "cuda" else 1
-        turns = [[seconds_of(work, self.device) for work in (ours, theirs)] for _ in range(warm_up + self.args.repeats)]
-        ours_s, theirs_s = zip(*turns[warm_up:], strict=True)
+        # Theirs goes first, so that what a cold start costs cannot be taken off our layer.
+        turns = [[seconds_of(work, self.device) for work in (theirs, ours)] for _ in range(warm_up + self.args.repeats)]
+        theirs_s, ours_s = zip(*turns[warm_up:], strict=True)
         speedup = rounded(statistics.median(theirs_s) / statistics.median(ours_s))
         return {"ours_ms": spread(ours_s), "fastwam_ms": spread(theirs_s), "speedup": speedup}
 
@@ -144,6 +146,8 @@ def compare(args: argparse.Namespace) -> None:
         ["step", "act", "prepare"] if comparison.device.type == "cuda" else ["layer", "vae", "latent"]
     )
     figures = {"device": device_name(comparison.device), "precision": comparison.settings.train.precision}
+    # If so, bf16 ratios mostly show that wamkit multiplies in float32 there, and Fast-WAM does not.
+    figures["lacks_bf16_units"] = lacks_units(torch.empty(0, dtype=torch.bfloat16, device=comparison.device))
     for part in parts:
         with redirect_stdout(sys.stderr):
             figures[part] = getattr(comparison, part)()
@@ -157,9 +161,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--config", default="libero", metavar="NAME|FILE", help="the sizes (default: libero)")
     parts = ["layer", "vae", "latent", "rest", "step", "act", "prepare"]
-    parser.add_argument(
-        "--part", action="append", choices=parts, help="default: first three; on a GPU, last three"
-    )
+    parser.add_argument("--part", action="append", choices=parts, help="default: first three; on a GPU, last three")
     parser.add_argument("--batch", type=positive, default=4, help="of layer, and of Fast-WAM's prepare (default: 4)")
     parser.add_argument("--repeats", type=positive, default=5, help="timed runs of each side (default: 5)")
     parser.add_argument("--cold", action="store_true", help="in the first four, no run to warm up")

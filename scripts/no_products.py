@@ -34,6 +34,12 @@ def _linear(x, weight, bias=None):
     return Skipped.apply((*x.shape[:-1], len(weight)), x if x.requires_grad else x.detach().requires_grad_())
 
 
+def _patches(x, weight, bias, stride, *_):
+    """Fast-WAM's patch embedding, which is a linear layer in ours."""
+    cells = (size // step for size, step in zip(x.shape[2:], stride, strict=True))
+    return Skipped.apply((len(x), len(weight), *cells), x.detach().requires_grad_())
+
+
 def _attention(q, k, v, **_):
     # The kernels take and give tokens before heads in memory.
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -43,7 +49,7 @@ def _attention(q, k, v, **_):
 @contextmanager
 def without_products() -> Iterator[None]:
     with (
-        patch.multiple(F, linear=_linear, scaled_dot_product_attention=_attention),
+        patch.multiple(F, linear=_linear, conv3d=_patches, scaled_dot_product_attention=_attention),
         patch.object(linear, "CPU_MULTIPLIES_BF16", True),
     ):
         yield

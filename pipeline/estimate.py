@@ -19,7 +19,7 @@ from wamkit.pipeline.data import Dataset
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 from wamkit.pipeline.model.weights import weight_table
 from wamkit.pipeline.training.lora import model_to_train
-from wamkit.pipeline.training.schedule import count_steps, plan_batches
+from wamkit.pipeline.training.schedule import count_steps, plan_batches, zero_stage
 
 USABLE = 0.9  # of a GPU's memory; the rest goes to CUDA itself and to fragments
 TAR_BYTES = 2400  # for each window: headers, padding and its label
@@ -91,7 +91,7 @@ class _Sizes:
         (held, trained), width = self._held(parallel.tensor), DTYPES[settings.train.weights].itemsize
         share = trained / batching.data_ranks
         # Float32 masters and Adam's two moments; without ZeRO the weights are the masters.
-        optimizer = 12 * share if parallel.zero else 8 * trained
+        optimizer = 12 * share if zero_stage(settings, batching) else 8 * trained
         on_gpu = {
             "weights": width * held / (batching.data_ranks if parallel.zero == 3 else 1),
             "gradients": 4 * trained if parallel.zero < 2 else 0 if parallel.offload else 4 * share,

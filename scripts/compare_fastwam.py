@@ -15,7 +15,6 @@ from pathlib import Path
 
 import torch
 from fastwam_peer import Peer
-from no_products import without_products
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.spec import WINDOW_FRAMES
@@ -53,11 +52,6 @@ class Comparison:
             return partial(backward, ours, losses[0]), partial(backward, theirs, losses[1])
 
         return {"batch": self.args.batch} | self._by_depth(pair)
-
-    def rest(self) -> Figures:
-        """`layer` without its linear products and attention: what is left to differ where products are fast."""
-        with without_products():
-            return self.layer()
 
     def vae(self) -> Figures:
         """One frame."""
@@ -160,11 +154,11 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("checkout", type=Path)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--config", default="libero", metavar="NAME|FILE", help="the sizes (default: libero)")
-    parts = ["layer", "vae", "latent", "rest", "step", "act", "prepare"]
-    parser.add_argument("--part", action="append", choices=parts, help="default: first three; on a GPU, last three")
+    parts = ["layer", "vae", "latent", "step", "act", "prepare"]
+    parser.add_argument("--part", action="append", choices=parts, help="default: the first three, or on a GPU the rest")
     parser.add_argument("--batch", type=positive, default=4, help="of layer, and of Fast-WAM's prepare (default: 4)")
     parser.add_argument("--repeats", type=positive, default=5, help="timed runs of each side (default: 5)")
-    parser.add_argument("--cold", action="store_true", help="in the first four, no run to warm up")
+    parser.add_argument("--cold", action="store_true", help="in layer, vae and latent, do not warm up")
     parser.add_argument("--peer-only", action="store_true", help="in step, act and prepare, do not time ours")
     return report_errors(partial(compare, parser.parse_intermixed_args(argv)))
 

@@ -12,7 +12,7 @@ from wamkit.configs import storage
 from wamkit.configs.cluster import load_cluster
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import PRESETS, load_settings
-from wamkit.pipeline.training.schedule import Batching, SampleNumbers, learning_rate, plan_batches
+from wamkit.pipeline.training.schedule import Batching, SampleNumbers, learning_rate, plan_batches, zero_stage
 
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
@@ -165,3 +165,19 @@ def test_a_mistyped_url_is_not_taken_for_a_folder(url):
 )
 def test_blocks_are_compiled_on_a_gpu_where_that_works(words, compiled):
     assert [load_settings("libero", words).compiles_on(kind) for kind in ("cpu", "cuda")] == [False, compiled]
+
+
+@pytest.mark.parametrize(
+    ("world", "words", "stage"),
+    [
+        (1, [], 0),
+        (2, [], 1),
+        (2, ["parallel.tensor=2"], 1),
+        (1, ["train.precision=bf16"], 1),
+        (1, ["parallel.offload=true"], 1),
+        (1, ["parallel.zero=3"], 3),
+    ],
+)
+def test_zero_1_is_skipped_only_where_it_does_nothing(world, words, stage):
+    settings = load_settings("tiny", words)
+    assert zero_stage(settings, plan_batches(settings, world)) == stage

@@ -27,15 +27,7 @@ from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.model.weights import Weight, stored_shapes, weight_table
 from wamkit.pipeline.training.lora import meta_trainee
 from wamkit.pipeline.training.ranks import Ranks
-from wamkit.pipeline.training.schedule import Batching
-
-
-def zero_stage(settings: Settings, batching: Batching) -> int:
-    """On one rank ZeRO 1 has nothing to share out, and its copies take a fifth of a small model's step."""
-    parallel = settings.parallel
-    is_alone = batching.data_ranks == parallel.tensor == 1
-    needs_masters = parallel.offload or settings.train.weights != "fp32"
-    return 0 if parallel.zero == 1 and is_alone and not needs_masters else parallel.zero
+from wamkit.pipeline.training.schedule import Batching, zero_stage
 
 
 def deepspeed_config(settings: Settings, batching: Batching, device: torch.device) -> dict[str, Any]:

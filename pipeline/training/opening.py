@@ -15,7 +15,7 @@ from wamkit.pipeline.compile_cache import compile_cache
 from wamkit.pipeline.training.lora import freeze_base, start_of_factor
 from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.resume import Session, plan_session, run_dir_of
-from wamkit.pipeline.training.schedule import plan_batches
+from wamkit.pipeline.training.schedule import plan_batches, zero_stage
 from wamkit.pipeline.training.start import open_start
 from wamkit.pipeline.training.transfer import share_reading
 
@@ -41,7 +41,7 @@ def open_session(settings: Settings, ranks: Ranks, lock: RunLock, stack: ExitSta
     log.info(start.summary if start else "\n".join([f"Resuming after step {step}.", *session.changes]))
     log.info(
         f"{run.steps:,} steps of {settings.train.global_batch} samples on {ranks.world} × {ranks.device.type}: "
-        f"{batching.accumulation} × {batching.micro_batch} a rank, ZeRO {settings.parallel.zero}, "
+        f"{batching.accumulation} × {batching.micro_batch} a rank, ZeRO {zero_stage(settings, batching)}, "
         f"tensor {ranks.tensor}, {settings.train.precision}."
     )
     if settings.train.precision == "fp8" and ranks.device.type == "cpu":
@@ -79,4 +79,4 @@ def _what_is_compiled(engine: "Engine", settings: Settings) -> list[object]:
     inputs, train = engine.spec.inputs, settings.train
     model = [engine.spec.architecture.model_dump(), settings.model.lora_rank, train.precision]
     batch = [engine.batching.micro_batch, inputs.latent_size, inputs.text_len, train.action_draws]
-    return [*model, *batch, settings.parallel.tensor, settings.parallel.zero]
+    return [*model, *batch, settings.parallel.tensor, engine.stage]

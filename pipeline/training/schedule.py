@@ -41,6 +41,14 @@ def plan_batches(settings: Settings, world: int) -> Batching:
     return Batching(data_ranks, fits[-1], accumulation)
 
 
+def zero_stage(settings: Settings, batching: Batching) -> int:
+    """On one rank ZeRO 1 has nothing to share out, and its copies take a fifth of a small model's step."""
+    parallel = settings.parallel
+    is_alone = batching.data_ranks == parallel.tensor == 1
+    needs_masters = parallel.offload or settings.train.weights != "fp32"
+    return 0 if parallel.zero == 1 and is_alone and not needs_masters else parallel.zero
+
+
 def count_steps(train: TrainSettings, epoch_size: int) -> int:
     return train.steps or math.ceil((train.epochs or 0) * epoch_size / train.global_batch)
 

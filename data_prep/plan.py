@@ -103,7 +103,8 @@ def _is_unchanged(dataset: Dataset, content: str, held: shards.Source | None, ou
     if held and held.details["content"] != content:
         raise UserError(
             f"{dataset.url} has changed since it was prepared into {out} as {dataset.name}, or is another dataset of "
-            "that name; use another folder for the shards, or add it under another prepare.name"
+            "that name; use another folder for the shards (with `make train`, move the run's folder away), "
+            "or add it under another prepare.name"
         )
     return held is not None and held.details["asked"] == digest(dataset.settings.model_dump())
 

@@ -159,7 +159,8 @@ def test_the_server_and_the_loader_at_robotwins_shape(bench):
         (["step", "--repeats=0"], "not a whole number above 0"),
         (["step", "--each=batch"], "is not NAME=A,B"),
         (["step", "--each=batch=1,many"], "many is not a whole number"),
-        (["step", "--trace=/no/such/folder/trace.json"], "No such file"),
+        (["step", "--trace=/no/such/folder/trace.json"], "cannot be written"),
+        (["chunk", "--each=paradigm=latent,simple"], "--each paradigm: there is no such option"),
         (["prepare", "--config=libero", "--tile=64"], "leave out --tile"),
     ],
 )

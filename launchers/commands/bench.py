@@ -42,6 +42,9 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if getattr(options, "trace", None):
         raise UserError("--trace writes one case; leave out --each")
+    if unknown := parser.parse_known_intermixed_args([*args.options, *(words[0] for words in options.each)])[1]:
+        name = unknown[0].removeprefix("--").partition("=")[0]
+        raise UserError(f"--each {name}: there is no such option; write a setting in full, such as model.paradigm")
     # All are parsed first, so that a slip in the last does not show after an hour.
     parsed = {words: parser.parse_intermixed_args([*args.options, *words]) for words in product(*options.each)}
     cases = [_run_case(" ".join(words), benchmark.run, case) for words, case in parsed.items()]

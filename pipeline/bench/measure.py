@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import resource
 import sys
 import time
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch.profiler import profile
 
+from wamkit.configs.errors import UserError
 from wamkit.pipeline.counts import peak_bytes, peak_flops, synchronize
 from wamkit.pipeline.device import if_out_of_memory
 
@@ -42,8 +44,10 @@ def add_trace(parser: argparse.ArgumentParser) -> None:
 
 def _writable(text: str) -> Path:
     """The profiler would only log its failure, and after all the runs."""
-    Path(text).open("a").close()
-    return Path(text)
+    path = Path(text)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UserError(f"--trace {text} cannot be written; name a file in a folder that exists")
+    return path
 
 
 def measure(work: Work, device: torch.device, repeats: int, trace: Path | None = None) -> Figures:

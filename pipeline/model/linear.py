@@ -21,7 +21,8 @@ def lacks_units(x: Tensor) -> bool:
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if lacks_units(input) and input.numel() >= FEW_ROWS * input.shape[-1]:
+        is_plain = type(self.weight) is nn.Parameter  # An FP8 weight has a product of its own.
+        if is_plain and lacks_units(input) and input.numel() >= FEW_ROWS * input.shape[-1]:
             return Widened.apply(input.flatten(0, -2), self.weight, self.bias).unflatten(0, input.shape[:-1])
         return F.linear(input, self.weight, self.bias)
 

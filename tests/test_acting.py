@@ -1,11 +1,13 @@
 """The policy's fast path against the plain sampler. `make gpu-check` runs the tests that need a GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from made_models import make_model, make_spec, observe, random_weights
+from streams import Streams
 from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -20,6 +22,7 @@ from wamkit.pipeline.acting import instructions
 from wamkit.pipeline.acting.graphs import Graphs
 from wamkit.pipeline.model.batch import Conditions, pack_text
 from wamkit.pipeline.model.compile import compile_blocks
+from wamkit.pipeline.model.lane import IN_ORDER, StreamLane
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.sampler import sample
 from wamkit.pipeline.model.weights import load_weights
@@ -67,7 +70,7 @@ class Tape:
     """A CUDA graph's rules on a CPU: a replay repeats the operators on the same memory, and runs none of our code."""
 
     def __init__(self):
-        self.captures = 0
+        self.captures, self.lane = 0, IN_ORDER
 
     def capture(self, work):
         self.captures += 1
@@ -109,6 +112,47 @@ def test_what_is_kept_between_calls_changes_no_action(kind):
     np.testing.assert_allclose(policy.imagine(*scenes[0])[0], want[0], atol=1e-5)
     taped(policy)
     np.testing.assert_allclose([policy.act(*scene) for scene in scenes], want, atol=1e-5)
+
+
+def on_two_streams(policy, scene, monkeypatch):
+    """The actions, and the streams that have watched them being made."""
+    tape, streams = taped(policy), Streams(monkeypatch)
+    tape.lane, tape.capture = StreamLane(), lambda work: partial(streams.run, work)
+    return policy.act(*scene), streams
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_first_action_step_runs_a_layer_behind_the_video_with_no_race(kind, monkeypatch):
+    spec = make_spec(layers=3, **KINDS[kind])
+    policy, scene, ends = policy_of(spec), Observation(**observe(spec, 0)), []
+    want = policy.act(*scene)
+    for block in [*policy.model.video.blocks, *policy.model.action.blocks]:
+        block.register_forward_hook(lambda *_: ends.append(torch.cuda.current_stream().record_event()))
+    got, streams = on_two_streams(policy, scene, monkeypatch)
+    assert np.array_equal(got, want) and not streams.races
+    waited_for = [sum(video <= action for video in ends[:3]) for action in ends[3:6]]
+    assert waited_for == [1, 2, 3]
+
+
+def test_the_state_is_read_beside_the_vae_with_no_race(wan, monkeypatch):
+    policy, ends = policy_of(wan[0], encoders=wan[1]), []
+    want, encode = policy.act(*SCENES[0]), policy.video.encode
+
+    def note(result):
+        ends.append(torch.cuda.current_stream().record_event())
+        return result
+
+    monkeypatch.setattr(policy.video, "encode", lambda frames: note(encode(frames)))
+    policy.model.proprio_encoder.register_forward_hook(lambda _, __, row: note(row))
+    got, streams = on_two_streams(policy, SCENES[0], monkeypatch)
+    assert np.array_equal(got, want) and not streams.races
+    assert not ends[0] <= ends[1]
+
+
+@pytest.mark.parametrize("wait", ["wait_event", "wait_stream"])
+def test_a_missing_wait_would_show_as_a_race(wait, monkeypatch):
+    monkeypatch.setattr(f"streams.Stream.{wait}", lambda *_: None)
+    assert on_two_streams(policy_of(SPEC), SCENES[0], monkeypatch)[1].races
 
 
 def test_a_known_instruction_leaves_only_the_state_to_be_read():

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from wamkit.configs.spec import HORIZON, LATENT_FRAMES
 from wamkit.data_prep.encoders.base import VideoEncoder
 from wamkit.pipeline.model.attention import KeysValues
+from wamkit.pipeline.model.lane import IN_ORDER, Lane
 from wamkit.pipeline.model.network import Context, WorldActionModel
 from wamkit.pipeline.model.sampler import Sample, Schedule, denoise
 
@@ -63,13 +64,15 @@ class Chunk:
             tokens = text.shape[2] - 1
             place[:, :, :tokens], place[:, :, tokens:] = text[:, :, :tokens], text[:, :, tokens:]
 
-    def __call__(self, given: Given, context: Tensor, imagine: bool = False) -> Sample:
+    def __call__(self, given: Given, context: Tensor, imagine: bool = False, lane: Lane = IN_ORDER) -> Sample:
+        lane.branch()
         current = self.video.encode(given.frames) if self.video else given.frames
         if self.model.proprio_encoder is not None:  # Otherwise the state's row is one more of padding.
-            context[:, :, :, -1] = self._project(self.model.proprio_encoder(given.state.to(self.dtype)))
+            with lane.beside():
+                context[:, :, :, -1] = self._project(self.model.proprio_encoder(given.state.to(self.dtype)))
         layers = [KeysValues(*layer.unbind()) for layer in context.unbind()]
         schedule = self._imagining if imagine else self._acting
-        return denoise(self.model, schedule, layers, current, given.video_noise, given.action_noise)
+        return denoise(self.model, schedule, layers, current, given.video_noise, given.action_noise, lane)
 
     def run(self, given: Given, texts: Sequence[Tensor], imagine: bool = False) -> Sample:
         """Without a graph. `given` may be on any device."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from wamkit.pipeline.acting.chunk import Chunk, Given
+from wamkit.pipeline.model.lane import StreamLane
 
 Work = Callable[[], Tensor]
 
@@ -19,6 +20,7 @@ class Recorder:
         self.device, self._pool = device, torch.cuda.graph_pool_handle()
         # Two streams, so that cuBLAS's workspace for the captured one is made in the pool and lives as long.
         self._rehearsing, self._capturing = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self.lane = StreamLane()
 
     def capture(self, work: Work) -> Work:
         """A function that does `work` again, on the same memory, and returns the same tensor."""
@@ -70,7 +72,7 @@ class Graphs:
             self.sizes[size] = Captured(self._recorder.capture(work), given, context[:, :, :size], pinned)
 
     def _act(self, given: Given, context: Tensor) -> Tensor:
-        return self._chunk(given, context).actions
+        return self._chunk(given, context, lane=self._recorder.lane).actions
 
     def run(self, given: Given, texts: Sequence[Tensor]) -> Tensor:
         """The actions, on the CPU. It never captures: a batch is cut or filled to the sizes that there are."""

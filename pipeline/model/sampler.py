@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from wamkit.pipeline.model.attention import KeysValues
 from wamkit.pipeline.model.batch import Conditions
 from wamkit.pipeline.model.flow import sampling_times
+from wamkit.pipeline.model.lane import IN_ORDER, Lane
 from wamkit.pipeline.model.network import Timing, WorldActionModel
 
 
@@ -69,10 +70,6 @@ class WithRoom(KeysValues):
         return KeysValues(*self)
 
 
-def _with_room(memory: list[KeysValues], horizon: int) -> list[KeysValues]:
-    return [WithRoom(*(F.pad(tensor, (0, 0, 0, 0, 0, horizon)) for tensor in layer)) for layer in memory]
-
-
 def denoise(
     model: WorldActionModel,
     schedule: Schedule,
@@ -80,10 +77,12 @@ def denoise(
     current: Tensor,
     video_noise: Tensor,
     action_noise: Tensor,
+    lane: Lane = IN_ORDER,
 ) -> Sample:
     """Euler steps from the noise, given the `current` frame [B, C, 1, H, W] and the `context` of `model.read`.
 
     The video expert runs during the first `video_steps` steps; later steps reuse its last keys and values.
+    The first action step runs in the `lane`, a layer behind the first video pass.
     """
     a = model.architecture
     video_context, action_context = context[: a.layers], context[a.layers :]
@@ -91,19 +90,26 @@ def denoise(
     if model.sees_future or schedule.imagine:
         latents = torch.cat([latents, video_noise], 2)
     frames, horizon, video_steps = latents.shape[2], actions.shape[2], schedule.video_steps
+
+    def with_room(layer: KeysValues) -> KeysValues:
+        return WithRoom(*(F.pad(tensor, (0, 0, 0, 0, 0, horizon)) for tensor in layer))
+
     if a.future != "noise":
-        seen, video_steps = _with_room(model.read_filled(latents, schedule.video[0].timing, video_context), horizon), 0
+        filled = model.read_filled(latents, schedule.video[0].timing, lane.lead(video_context))
+        seen, video_steps = lane.follow(with_room, filled), 0
     memory = None
     for k, step in enumerate(schedule.action):
         if k < video_steps or schedule.imagine:
             advance = k + 1 < video_steps or schedule.imagine
             timing, length = schedule.video[k]
-            velocity, memory = model.video(latents, timing, video_context, 1 if advance else frames, memory)
+            velocity, memory = model.video(latents, timing, lane.lead(video_context), 1 if advance else frames, memory)
             if k < video_steps:
-                seen = _with_room(model.seen_by_actions(memory, frames), horizon)
+                seen = lane.follow(with_room, model.seen_by_actions(memory, frames))
             if advance:
                 latents[:, :, 1:].add_(velocity, alpha=length)
-        actions = actions.add(model.action(actions, step.timing, action_context, seen), alpha=step.length)
+        with lane.beside():
+            actions = actions.add(model.action(actions, step.timing, action_context, seen), alpha=step.length)
+        lane = IN_ORDER  # A later video pass joins its keys to the current frame's only at its end.
     return Sample(actions[:, 0], latents if schedule.imagine else None)
 
 

@@ -20,10 +20,10 @@ def assert_rounded_once(got, exact):
     torch.testing.assert_close(got.double(), exact, rtol=2**-8, atol=1e-5)
 
 
-@pytest.mark.parametrize("outputs", [7, 256, 600])
-def test_a_product_and_its_gradients_are_exact_but_for_one_rounding(outputs):
-    layer = linear.Linear(40, outputs, dtype=torch.bfloat16)
-    inputs = [torch.randn(2, 3, 5, 40).bfloat16().requires_grad_(), layer.weight, layer.bias]
+@pytest.mark.parametrize(("outputs", "bias"), [(7, True), (256, True), (600, True), (600, False)])
+def test_a_product_and_its_gradients_are_exact_but_for_one_rounding(outputs, bias):
+    layer = linear.Linear(40, outputs, bias, dtype=torch.bfloat16)
+    inputs = [torch.randn(2, 3, 5, 40).bfloat16().requires_grad_(), *layer.parameters()]
     wide, gradient = [x.detach().double().requires_grad_() for x in inputs], torch.randn(2, 3, 5, outputs).bfloat16()
     got, exact = layer(inputs[0]), F.linear(*wide)
     assert_rounded_once(got, exact)

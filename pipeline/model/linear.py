@@ -19,23 +19,27 @@ def lacks_units(x: Tensor) -> bool:
     return x.dtype == torch.bfloat16 and x.is_cpu and type(x) is Tensor
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    is_plain = type(weight) is nn.Parameter  # An FP8 weight has a product of its own.
+    if is_plain and lacks_units(x) and x.numel() >= FEW_ROWS * x.shape[-1]:
+        return Widened.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+    return F.linear(x, weight, bias)
+
+
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        is_plain = type(self.weight) is nn.Parameter  # An FP8 weight has a product of its own.
-        if is_plain and lacks_units(input) and input.numel() >= FEW_ROWS * input.shape[-1]:
-            return Widened.apply(input.flatten(0, -2), self.weight, self.bias).unflatten(0, input.shape[:-1])
-        return F.linear(input, self.weight, self.bias)
+        return linear(input, self.weight, self.bias)
 
 
 class Widened(torch.autograd.Function):
     """What bf16 units compute: exact products, summed in float32 and rounded once. No float32 copy is kept."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
         wide, result = rows.float(), rows.new_empty(len(rows), len(weight))
         for some in _slices(weight):
-            result[:, some] = F.linear(wide, weight[some].float(), bias[some].float())
+            result[:, some] = F.linear(wide, weight[some].float(), None if bias is None else bias[some].float())
         return result
 
     @staticmethod
@@ -49,7 +53,7 @@ class Widened(torch.autograd.Function):
                 of_rows.addmm_(part, weight[some].float())
             if of_weight is not None:
                 of_weight[some] = part.T @ wide
-        return of_rows.to(rows.dtype), of_weight, gradient.sum(0)
+        return of_rows.to(rows.dtype), of_weight, gradient.sum(0) if needed[2] else None
 
 
 def _slices(weight: Tensor) -> list[slice]:

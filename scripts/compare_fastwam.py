@@ -22,7 +22,13 @@ from wamkit.launchers.cli import report_errors
 from wamkit.pipeline.bench import chunk, prepare, step
 from wamkit.pipeline.bench.encoders import random_codec
 from wamkit.pipeline.bench.measure import Figures, Work, device_name, measure, positive, rounded, seconds_of, spread
-from wamkit.pipeline.bench.shapes import random_observation, random_policy, random_trainee, read_settings
+from wamkit.pipeline.bench.shapes import (
+    random_observation,
+    random_policy,
+    random_trainee,
+    read_settings,
+    training_batch,
+)
 from wamkit.pipeline.device import choose_device
 from wamkit.pipeline.model.linear import lacks_units
 
@@ -78,7 +84,7 @@ class Comparison:
 
     def step(self) -> Figures:
         """As `wam bench step`, fed ready latents. The two do not fit one GPU together, so one follows the other."""
-        size, model = self.settings.train.micro_batch or self.settings.train.max_micro_batch, self.peer.model(self.spec)
+        size, model = training_batch(None, self.settings.train), self.peer.model(self.spec)
         work = step.one_ranks_step(model, self.peer.loss(model, self.spec, size), self.settings.train)
         theirs = measure(work, self.device, self.args.repeats)
         del model, work

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Figures:
     settings, spec = read_settings(args)
-    size = training_batch(args, settings)
+    size = training_batch(args.batch, settings.train)
     compiled, plain = (count_training(settings, spec, size, compiling) for compiling in (True, False))
     return {
         "what": "counted on fake tensors, with compiled blocks as on a GPU",

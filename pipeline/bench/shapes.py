@@ -8,7 +8,7 @@ import torch
 
 from wamkit.checkpoints.folder import DTYPES
 from wamkit.configs.load import load_settings
-from wamkit.configs.settings import Settings
+from wamkit.configs.settings import Settings, TrainSettings
 from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.acting.fp8 import require_acting_fp8
 from wamkit.pipeline.bench.encoders import RandomText, random_codec
@@ -26,7 +26,7 @@ def add_settings(parser: argparse.ArgumentParser, default: str = "libero") -> No
 
 
 def add_batch(parser: argparse.ArgumentParser, default: int | None = None) -> None:
-    meaning = f"samples at once (default: {default or 'train.micro_batch, or else train.max_micro_batch'})"
+    meaning = f"samples at once (default: {default or 'the largest micro-batch that the settings allow'})"
     parser.add_argument("--batch", type=positive, default=default, metavar="N", help=meaning)
 
 
@@ -35,8 +35,8 @@ def read_settings(args: argparse.Namespace, *more: str) -> tuple[Settings, Model
     return settings, ModelSpec.unscaled(settings.model.architecture, assumed_inputs(settings))
 
 
-def training_batch(args: argparse.Namespace, settings: Settings) -> int:
-    return args.batch or settings.train.micro_batch or settings.train.max_micro_batch
+def training_batch(asked: int | None, train: TrainSettings) -> int:
+    return asked or train.micro_batch or min(train.max_micro_batch, train.global_batch)
 
 
 def _filled(model: WorldActionModel, device: torch.device) -> WorldActionModel:

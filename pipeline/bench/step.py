@@ -31,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @fitting
 def run(args: argparse.Namespace) -> Figures:
     settings, spec = read_settings(args)
-    train, size, device = settings.train, training_batch(args, settings), choose_device(settings.launch.device)
+    train, device = settings.train, choose_device(settings.launch.device)
+    size = training_batch(args.batch, train)
     model = random_trainee(settings, spec, device)
     step = one_ranks_step(model, loss_of(model, spec, size, train.action_draws), train)
     figures = measure(step, device, args.repeats, args.trace)

@@ -1,6 +1,7 @@
 """Each fast path against the plain one. `make gpu-check` runs those that need a GPU."""
 
 import copy
+import runpy
 
 import pytest
 import torch
@@ -103,6 +104,12 @@ def test_attention_is_never_given_a_mask_and_the_video_expert_runs_once(monkeypa
     sample(model, batch.latents[:, :, :1], batch.conditions, noise.video, noise.action[:, 0])
     # The last video layer gives only keys and values.
     assert (len(passes), len(calls)) == (1, 2 * 3 + SPEC.architecture.action_steps * 3 * 2)
+
+
+def test_the_model_imports_beside_flash_attn_4(tmp_path, monkeypatch):
+    (tmp_path / "flash_attn/cute").mkdir(parents=True)  # all that its wheel puts there
+    monkeypatch.syspath_prepend(tmp_path)
+    assert runpy.run_path(attention.__file__)["flash_attn_func"] is attention.flash_attn_func
 
 
 @gpu

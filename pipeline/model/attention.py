@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from wamkit.pipeline.model.linear import lacks_units
 
 flash_attn_func = None
-if find_spec("flash_attn"):
+if find_spec("flash_attn_2_cuda"):  # flash-attn-4 also installs a `flash_attn`, without this function.
     from flash_attn import flash_attn_func  # type: ignore[no-redef]
 
 

@@ -50,7 +50,9 @@ MORE = {
 }
 PEER = {f"fastwam-{part}": ["--peer-only", f"--part={part}"] for part in ("step", "act", "prepare")}
 TESTS = sorted(file.stem for file in ROOT.glob("tests/test_*.py") if "mark.gpu" in file.read_text())
-UNTIMED, TRAINING = [*TESTS, "accuracy"], {"train": "train.precision=bf16", "train-fp8": FP8}
+UNTIMED = [*TESTS, "accuracy"]
+# ZeRO 2 takes more of the host's time for each gradient, which shows if the GPU has to wait for it.
+TRAINING = {"train": "train.precision=bf16", "train-fp8": FP8, "train-zero1": "parallel.zero=1"}
 
 
 class Check:

@@ -58,7 +58,7 @@ def summarise(folder: Path) -> dict[str, Any]:
         summary["device"] = read("step", "device")
     with suppress(*MISSING):
         summary["fp8_error"] = read("accuracy", "fp8")
-    for name in ("train", "train-fp8"):
+    for name in ("train", "train-fp8", "train-zero1"):
         with suppress(*MISSING):
             summary[name] = _training(read(name))
     return summary

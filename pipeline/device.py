@@ -1,5 +1,6 @@
 """Where the model runs."""
 
+import ctypes
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from contextlib import contextmanager
 import torch
 
 from wamkit.configs.errors import UserError
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def choose_device(name: str | torch.device | None, local_rank: int | None = None) -> torch.device:
@@ -22,6 +25,17 @@ def choose_device(name: str | torch.device | None, local_rank: int | None = None
         return torch.device(name)
     # Slurm may show each task all of the node's GPUs, or only its own.
     return torch.device("cuda", torch.cuda.current_device() if local_rank is None else local_rank % gpus)
+
+
+def keep_freed_memory(device: torch.device) -> None:
+    """From now on this process reuses the memory of freed CPU tensors, as PyTorch does on a GPU.
+
+    Otherwise glibc unmaps each large tensor, and every step faults all its gradients and activations in again.
+    """
+    if device.type == "cpu":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
 @contextmanager

@@ -7,17 +7,22 @@ imageio and rich. `speedup` is Fast-WAM's median time over ours.
 import argparse
 import gc
 import json
-import statistics
 import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 
+import numpy as np
 import torch
 from fastwam_peer import Peer
 
 from wamkit.configs.errors import UserError
-from wamkit.configs.spec import WINDOW_FRAMES
+from wamkit.configs.settings import Settings
+from wamkit.configs.spec import WINDOW_FRAMES, ModelSpec
 from wamkit.launchers.cli import report_errors
 from wamkit.pipeline.bench import chunk, prepare, step
 from wamkit.pipeline.bench.encoders import random_codec
@@ -29,10 +34,31 @@ from wamkit.pipeline.bench.shapes import (
     read_settings,
     training_batch,
 )
-from wamkit.pipeline.device import choose_device
+from wamkit.pipeline.device import choose_device, keep_freed_memory
 from wamkit.pipeline.model.linear import lacks_units
 
 DEPTHS = (2, 4)  # A shallow model flatters us, so what counts is the cost of one more layer.
+
+
+def backward(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> None:
+    loss().backward()
+    model.zero_grad()
+
+
+class OurTrainee:
+    """One for each process."""
+
+    timed: Work
+
+    @classmethod
+    def build(cls, settings: Settings, spec: ModelSpec, device: torch.device, batch: int) -> None:
+        model = random_trainee(settings, spec, device)
+        cls.timed = partial(seconds_of, partial(backward, model, step.loss_of(model, spec, batch)), device)
+        keep_freed_memory(device)
+
+    @classmethod
+    def run(cls) -> None:
+        cls.timed()
 
 
 class Comparison:
@@ -47,17 +73,17 @@ class Comparison:
     def layer(self) -> Figures:
         """Forward and backward."""
 
-        def backward(model: torch.nn.Module, loss) -> None:
-            loss().backward()
-            model.zero_grad()
+        def at(layers: int) -> Figures:
+            # wamkit's trainer changes how its process allocates, which must not reach Fast-WAM or the other parts.
+            with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+                settings, spec = read_settings(self.args, f"model.layers={layers}")
+                apart.submit(OurTrainee.build, settings, spec, self.device, self.args.batch).result()
+                model = self.peer.model(spec)
+                theirs = partial(backward, model, self.peer.loss(model, spec, self.args.batch))
+                return self._in_turn((lambda: apart.submit(OurTrainee.run).result(), theirs))[0]
 
-        def pair(layers: int) -> tuple[Work, Work]:
-            settings, spec = read_settings(self.args, f"model.layers={layers}")
-            ours, theirs = random_trainee(settings, spec, self.device), self.peer.model(spec)
-            losses = step.loss_of(ours, spec, self.args.batch), self.peer.loss(theirs, spec, self.args.batch)
-            return partial(backward, ours, losses[0]), partial(backward, theirs, losses[1])
-
-        return {"batch": self.args.batch} | self._by_depth(pair)
+        # One depth after the other, since both may not fit in memory.
+        return {"batch": self.args.batch} | self._by_depth(*map(at, DEPTHS))
 
     def vae(self) -> Figures:
         """One frame."""
@@ -66,7 +92,7 @@ class Comparison:
         frame = torch.randint(256, (1, 3, 1, *self.spec.inputs.image_size), dtype=torch.uint8, device=self.device)
         scaled = (frame / 127.5 - 1).to(self.peer.dtype)
         with torch.no_grad():
-            return self._in_turn(partial(ours.encode, frame), partial(theirs.encode, scaled, self.device))
+            return self._in_turn((partial(ours.encode, frame), partial(theirs.encode, scaled, self.device)))[0]
 
     def latent(self) -> Figures:
         """A `latent` chunk from the latents of a frame, with an instruction that has been seen before."""
@@ -80,7 +106,7 @@ class Comparison:
             ours = partial(random_policy(settings, spec, self.device).act, *random_observation(spec))
             return ours, self.peer.chunk(self.peer.model(spec), spec)
 
-        return self._by_depth(pair)
+        return self._by_depth(*self._in_turn(*map(pair, DEPTHS)))
 
     def step(self) -> Figures:
         """As `wam bench step`, fed ready latents. The two do not fit one GPU together, so one follows the other."""
@@ -111,16 +137,17 @@ class Comparison:
         theirs["windows_per_second"] = rounded(1000 * self.args.batch / theirs["ms"]["median"])
         return self._beside(theirs, prepare, ["--rate-only", "--repeats=1"], "windows_per_second")
 
-    def _in_turn(self, ours: Work, theirs: Work) -> Figures:
-        warm_up = 0 if self.args.cold else 3 if self.device.type == "cuda" else 1
-        # Theirs goes first, so that what a cold start costs cannot be taken off our layer.
-        turns = [[seconds_of(work, self.device) for work in (theirs, ours)] for _ in range(warm_up + self.args.repeats)]
-        theirs_s, ours_s = zip(*turns[warm_up:], strict=True)
-        speedup = rounded(statistics.median(theirs_s) / statistics.median(ours_s))
-        return {"ours_ms": spread(ours_s), "fastwam_ms": spread(theirs_s), "speedup": speedup}
+    def _in_turn(self, *pairs: tuple[Work, Work]) -> list[Figures]:
+        """For each pair of ours and theirs. All take turns, so that a slow spell of the machine meets all alike."""
+        warm_up = 3 if self.device.type == "cuda" else 1
+        rounds = range(warm_up + self.args.repeats)
+        turns = [[[seconds_of(work, self.device) for work in pair] for pair in pairs] for _ in rounds]
+        return [
+            {"ours_ms": spread(ours), "fastwam_ms": spread(theirs), "speedup": rounded(median(theirs) / median(ours))}
+            for ours, theirs in np.transpose(turns[warm_up:], (1, 2, 0))
+        ]
 
-    def _by_depth(self, pair) -> Figures:
-        shallow, deep = (self._in_turn(*pair(layers)) for layers in DEPTHS)
+    def _by_depth(self, shallow: Figures, deep: Figures) -> Figures:
         ours, theirs = (
             (deep[side]["median"] - shallow[side]["median"]) / (DEPTHS[1] - DEPTHS[0])
             for side in ("ours_ms", "fastwam_ms")
@@ -164,7 +191,6 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--part", action="append", choices=parts, help="default: the first three, or on a GPU the rest")
     parser.add_argument("--batch", type=positive, default=4, help="of layer, and of Fast-WAM's prepare (default: 4)")
     parser.add_argument("--repeats", type=positive, default=5, help="timed runs of each side (default: 5)")
-    parser.add_argument("--cold", action="store_true", help="in layer, vae and latent, do not warm up")
     parser.add_argument("--peer-only", action="store_true", help="in step, act and prepare, do not time ours")
     return report_errors(partial(compare, parser.parse_intermixed_args(argv)))
 

@@ -13,7 +13,7 @@ from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.bench.measure import Figures, Floor, Work, add_repeats, add_trace, fitting, measure, rounded
 from wamkit.pipeline.bench.shapes import add_batch, add_settings, random_trainee, read_settings, training_batch
 from wamkit.pipeline.counts import training_flops
-from wamkit.pipeline.device import choose_device
+from wamkit.pipeline.device import choose_device, keep_freed_memory
 from wamkit.pipeline.model.batch import to_device
 from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.synthetic import synthetic_batch
@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> Figures:
     size = training_batch(args.batch, train)
     model = random_trainee(settings, spec, device)
     step = one_ranks_step(model, loss_of(model, spec, size, train.action_draws), train)
+    keep_freed_memory(device)
     figures = measure(step, device, args.repeats, args.trace)
     floor, median = Floor.of(device, DTYPES[train.weights]), figures["ms"]["median"]
     figures |= floor.report(floor.seconds(size * training_flops(spec, train.action_draws)), median)

@@ -96,9 +96,10 @@ class Engine:
             # DeepSpeed would load the whole compiler here, for an optimizer that we do not use: 3 s at every start.
             with patch.dict(os.environ, {} if self.compiled else {"TORCHDYNAMO_DISABLE": "1"}):
                 self._engine, *_ = deepspeed.initialize(None, self.model, self.adam, config=config, mpu=groups)
-        if self.stage == 2 and not settings.parallel.offload:
+        if self.stage == 2 and ranks.tensor == 1 and not settings.parallel.offload:
             # It launches several kernels for each gradient while the GPU waits, to learn what the norm then shows.
-            # `check_grad_overflow: false` would also turn off that test of the norm.
+            # `check_grad_overflow: false` would also turn off that test of the norm. Under tensor parallelism the norm
+            # reads only one rank's copy of the weights that are not split.
             self._engine.optimizer.check_overflow = lambda **_: None
         self._norm: float | None = None
         self.adam.register_step_pre_hook(self._before_update)

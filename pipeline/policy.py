@@ -38,7 +38,10 @@ FIRST_BATCH = 8  # the most that a first call warms up for, since each size take
 
 
 class Policy:
-    """Threads may share one, and take turns. It takes the model and encoders over: leave their weights as they are."""
+    """Threads may share one, and take turns.
+
+    It takes the model and encoders over, and may repack their weights: do not change, cast, copy or save them.
+    """
 
     def __init__(
         self,

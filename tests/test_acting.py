@@ -251,6 +251,7 @@ def test_packed_weights_give_the_actions_of_plain_ones(size, monkeypatch):
     monkeypatch.setattr("wamkit.pipeline.policy.pack", lambda _: None)
     plain = policy_of(WIDE, dtype=torch.bfloat16)
     assert [policy.model.action.blocks[0].ffn[2].weight.is_mkldnn for policy in (packed, plain)] == [True, False]
+    assert packed.model.state_dict().keys() == plain.model.state_dict().keys()
     want = policy_of(WIDE).act_batch(SCENES[:size])
     assert error(packed, want) <= 1.1 * error(plain, want)
 

@@ -90,6 +90,11 @@ def test_bad_input_is_named(model, change, message):
         Policy.from_pretrained(model).act(**GOOD | change)
 
 
+def test_a_batch_of_dicts_is_refused(model):
+    with pytest.raises(UserError, match="a list of Observation, and this one holds a dict"):
+        Policy.from_pretrained(model).act_batch([GOOD])
+
+
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 def test_actions_that_are_not_finite_are_never_returned(tmp_path, fault):
     policy = Policy.from_pretrained(make_model(tmp_path, make_spec(action_steps=1)), clip=True)

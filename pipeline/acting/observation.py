@@ -39,6 +39,8 @@ def blank_observation(spec: ModelSpec, instruction: str) -> Observation:
 
 def make_request(observation: Observation, inputs: Inputs, states: Scaler) -> Request:
     cameras = [tile.camera for tile in inputs.tiles]
+    if not isinstance(observation, tuple | list):
+        raise UserError(f"a batch should be a list of Observation, and this one holds a {type(observation).__name__}")
     images, state, instruction, seed = observation
     if not isinstance(images, Mapping):
         raise UserError(f"images should be a dict with a frame for each of {some(cameras)}")

@@ -16,7 +16,7 @@ class Packed(nn.Module):
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = torch.ops.mkldnn._reorder_linear_weight(layer.weight, HORIZON), layer.bias
+        self.weight, self.bias = nn.Buffer(torch.ops.mkldnn._reorder_linear_weight(layer.weight, HORIZON)), layer.bias
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")

@@ -36,7 +36,7 @@ class StreamLane(Lane):
     """CUDA reuses freed memory within a stream, so the main one must ask for nothing inside `beside`."""
 
     def __init__(self) -> None:
-        # One for each main stream: see `Recorder` on cuBLAS's workspace.
+        # One for each main stream: see `Recorder` on cuBLAS's workspace. PyTorch never frees a side stream's.
         self._side_of = cache(lambda main: torch.cuda.Stream(main.device, priority=-1))
         self._marks: list[torch.cuda.Event] = []
 

@@ -57,7 +57,6 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 gpu-check: $(if $(filter $(BIN)/python,$(RUN)),$(VENV)/.installed-dev)
-	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "make gpu-check needs a GPU")'
 	$(RUN) scripts/gpu_check.py $(if $(FASTWAM),--fastwam $(call quote,$(FASTWAM))) $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt

@@ -6,7 +6,6 @@ It needs Linux, 24 GiB of memory, 37 GB of disk and some minutes: python scripts
 import argparse
 import json
 import math
-import re
 import shutil
 import subprocess
 import sys
@@ -24,6 +23,7 @@ from wamkit.configs.load import load_settings
 from wamkit.configs.spec import Statistics
 from wamkit.pipeline import Policy
 from wamkit.pipeline.bench.encoders import RandomText
+from wamkit.pipeline.bench.measure import memory
 from wamkit.pipeline.bench.stored import made_up_run, store_weights
 from wamkit.pipeline.model.initial import random_weight
 from wamkit.pipeline.model.network import WorldActionModel
@@ -39,11 +39,6 @@ class RandomWeights(TensorFiles):
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return random_weight(name, self.shapes, 0)
-
-
-def memory(field: str, process: int | str = "self") -> int:
-    found = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
-    return 1024 * int(found[1]) if found else 0
 
 
 def watch(*command: object) -> dict[str, float]:

@@ -23,6 +23,7 @@ from fastwam_peer import Peer
 from wamkit.configs.errors import UserError
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import WINDOW_FRAMES, ModelSpec
+from wamkit.data_prep.encoders import TINY
 from wamkit.launchers.cli import report_errors
 from wamkit.pipeline.bench import chunk, prepare, step
 from wamkit.pipeline.bench.encoders import random_codec
@@ -32,6 +33,7 @@ from wamkit.pipeline.bench.shapes import (
     random_policy,
     random_trainee,
     read_settings,
+    refuse_settings,
     training_batch,
 )
 from wamkit.pipeline.device import choose_device, keep_freed_memory
@@ -101,7 +103,7 @@ class Comparison:
             words = (f"model.layers={layers}", "model.paradigm=latent")
             settings, spec = read_settings(self.args, *words)
             # The tiny codec stands in for the VAE, and its time counts against us.
-            tiny = spec.inputs.encoders.model_copy(update={"name": "tiny"})
+            tiny = spec.inputs.encoders.model_copy(update={"name": TINY})
             spec = spec.model_copy(update={"inputs": spec.inputs.model_copy(update={"encoders": tiny})})
             ours = partial(random_policy(settings, spec, self.device).act, *random_observation(spec))
             return ours, self.peer.chunk(self.peer.model(spec), spec)
@@ -172,6 +174,11 @@ def compare(args: argparse.Namespace) -> None:
     parts = args.part or (
         ["step", "act", "prepare"] if comparison.device.type == "cuda" else ["layer", "vae", "latent"]
     )
+    if {"layer", "latent"} & set(parts):
+        refuse_settings(args, ("model.layers",), f"layer and latent compare {DEPTHS[0]} layers with {DEPTHS[1]}")
+    with_our_vae = {"vae"} if args.peer_only else {"vae", "act", "prepare"}
+    if comparison.settings.prepare.encoders == TINY and (unlike := with_our_vae & set(parts)):
+        raise UserError(f"--part {min(unlike)} needs Wan's VAE on both sides, and these settings have the tiny codec")
     figures = {"device": device_name(comparison.device), "precision": comparison.settings.train.precision}
     # If so, bf16 ratios mostly show that wamkit multiplies in float32 there, and Fast-WAM does not.
     figures["lacks_bf16_units"] = lacks_units(torch.empty(0, dtype=torch.bfloat16, device=comparison.device))

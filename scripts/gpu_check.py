@@ -17,6 +17,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
 from gpu_targets import summarise
 
 from wamkit.checkpoints.metrics import read_metrics
@@ -129,7 +130,7 @@ class Check:
             self.failed[name] = outcome
 
     def report(self) -> dict:
-        summary = summarise(self.out) | {"failed": self.failed}
+        summary = summarise(self.out, self.args.rehearse) | {"failed": self.failed}
         (self.out / "summary.json").write_text(json.dumps(summary, indent=1, ensure_ascii=False))
         return summary
 
@@ -147,6 +148,10 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"there is no part {min(unknown)}; --help lists them")
     if not args.fastwam and set(args.parts) & set(PEER):
         parser.error("Fast-WAM's parts need its checkout: --fastwam PATH, or FASTWAM=PATH for make")
+    if args.rehearse:
+        args.out /= "rehearsal"  # Its figures must never stand beside a GPU's.
+    elif not torch.cuda.is_available():
+        sys.exit("make gpu-check needs a GPU; --rehearse tries the script on a CPU")
     parts = args.parts or [name for name in usual if args.fastwam or name not in PEER]
     args.out.mkdir(parents=True, exist_ok=True)
     # A whole run must not set an earlier one's figures beside its own.

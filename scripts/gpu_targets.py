@@ -16,7 +16,7 @@ WARM_UP, CURVE_STEPS = 10, 10
 MISSING = (FileNotFoundError, KeyError, TypeError, ValueError)
 
 
-def summarise(folder: Path) -> dict[str, Any]:
+def summarise(folder: Path, is_rehearsal: bool = False) -> dict[str, Any]:
     def read(name: str, *keys: str) -> Any:
         return reduce(getitem, keys, json.loads((folder / f"{name}.json").read_text()))
 
@@ -53,7 +53,8 @@ def summarise(folder: Path) -> dict[str, Any]:
         summary["targets"][name] = f"not measured (target {sign} {bound})"
         with suppress(*MISSING):
             is_met = figure() >= bound if sign == "≥" else figure() <= bound
-            summary["targets"][name] = f"{rounded(figure())}: {'met' if is_met else 'MISSED'} (target {sign} {bound})"
+            verdict = "only rehearsed" if is_rehearsal else "met" if is_met else "MISSED"
+            summary["targets"][name] = f"{rounded(figure())}: {verdict} (target {sign} {bound})"
     with suppress(*MISSING):
         summary["device"] = read("step", "device")
     with suppress(*MISSING):

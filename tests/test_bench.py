@@ -107,6 +107,12 @@ def test_each_case_runs_though_one_fails(bench):
     assert [(case["precision"], case["action_draws"]) for case in (bf16, fp8)] == [("bf16", 3), ("fp8", 3)]
 
 
+def test_a_case_is_not_charged_the_memory_of_an_earlier_one():
+    words = ["bench", "step", "--config=tiny", "launch.device=cpu", "--repeats=1", "--each=batch=128,1"]
+    large, small = json.loads(subprocess.check_output([sys.executable, "-m", "wamkit.launchers", *words]))["cases"]
+    assert small["peak_memory_gb"] < large["peak_memory_gb"] - 0.2
+
+
 def test_chunks_by_stage(bench, narrow_vae):
     words = [*TINY, "prepare.encoders=Wan-AI/any", "--batch=2", "--repeats=1"]
     cases = bench("chunk", *words, "--each", "model.paradigm=latent,simple,explicit")["cases"]
@@ -161,6 +167,9 @@ def test_the_server_and_the_loader_at_robotwins_shape(bench):
         (["step", "--each=batch=1,many"], "many is not a whole number"),
         (["step", "--trace=/no/such/folder/trace.json"], "cannot be written"),
         (["chunk", "--each=paradigm=latent,simple"], "--each paradigm: there is no such option"),
+        (["chunk", "--each=batch=1", "--each=batch=2"], "names batch twice"),
+        (["step", "parallel.zero=3"], "parallel.zero would have no effect"),
+        (["server", "train.precision=bf16"], "train.precision would have no effect: without --real-size"),
         (["prepare", "--config=libero", "--tile=64"], "leave out --tile"),
     ],
 )
@@ -190,7 +199,7 @@ def test_gpu_results_are_set_beside_their_targets(tmp_path, monkeypatch):
 def test_a_rehearsal_of_gpu_check_keeps_results_when_a_part_fails(tmp_path):
     words = ["--rehearse", f"--out={tmp_path}", f"--fastwam={tmp_path}", "fastwam-step", "step", "train"]
     assert subprocess.run([sys.executable, ROOT / "scripts/gpu_check.py", *words]).returncode == 1
-    summary = json.loads((tmp_path / "summary.json").read_text())
+    summary = json.loads((tmp_path / "rehearsal/summary.json").read_text())
     assert list(summary["failed"]) == ["fastwam-step"]
-    assert "not a checkout" in (tmp_path / "fastwam-step.log").read_text()
-    assert "not measured" not in summary["targets"]["step, samples/s"] and summary["train"]["samples_per_s"] > 0
+    assert "not a checkout" in (tmp_path / "rehearsal/fastwam-step.log").read_text()
+    assert "only rehearsed" in summary["targets"]["step, samples/s"] and summary["train"]["samples_per_s"] > 0

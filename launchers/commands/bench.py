@@ -42,6 +42,9 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if getattr(options, "trace", None):
         raise UserError("--trace writes one case; leave out --each")
+    names = [words[0].partition("=")[0].removeprefix("--") for words in options.each]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"--each names {twice[0]} twice; give its values together, as in {twice[0]}=A,B")
     if unknown := parser.parse_known_intermixed_args([*args.options, *(words[0] for words in options.each)])[1]:
         name = unknown[0].removeprefix("--").partition("=")[0]
         raise UserError(f"--each {name}: there is no such option; write a setting in full, such as model.paradigm")

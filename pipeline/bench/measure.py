@@ -1,10 +1,10 @@
 """How every benchmark takes its times, its memory and the floor of the device."""
 
 import argparse
+import ctypes
 import gc
 import os
-import resource
-import sys
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -91,15 +91,22 @@ def device_name(device: torch.device) -> str:
 
 def forget_peaks(device: torch.device) -> None:
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # What an earlier case freed would count as this one's.
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
-    with suppress(OSError):  # Outside Linux, a process's peak stays.
+    with suppress(OSError):  # Some sandboxes refuse, and a process's peak then stays.
         Path("/proc/self/clear_refs").write_text("5")
 
 
+def memory(field: str, process: int | str = "self") -> int:
+    """In bytes, or 0 once the process has ended. `getrusage` would count its parent's peak as its own."""
+    found = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
+    return 1024 * int(found[1]) if found else 0
+
+
 def peaks(device: torch.device) -> dict[str, float]:
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    host = memory("VmHWM")
     own = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else host
     return {"peak_memory_gb": round(own / 1e9, 3), "peak_host_memory_gb": round(host / 1e9, 3)}
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from wamkit.configs.load import load_settings
+from wamkit.configs.load import load_settings, parse_overrides
 from wamkit.configs.model import SIZES
 from wamkit.configs.serve import ServeSettings
 from wamkit.pipeline.bench.measure import Figures, device_name, fitting, forget_peaks, peaks, positive, rounded, spread
-from wamkit.pipeline.bench.shapes import add_settings, random_observation, random_policy, read_settings
+from wamkit.pipeline.bench.shapes import add_settings, random_observation, random_policy, read_settings, refuse_settings
 from wamkit.pipeline.device import choose_device
 from wamkit.pipeline.policy import Observation, Policy, Request
 from wamkit.pipeline.serving.client import RemotePolicy
@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> Figures:
     small = [f"model.{name}={getattr(tiny, name)}" for name in SIZES]
     small += ["prepare.encoders=tiny", "train.precision=fp32", "launch.device=cpu"]
     settings, spec = read_settings(args, *([] if args.real_size else small))
+    if not args.real_size:
+        refuse_settings(args, tuple(parse_overrides(small)), "without --real-size, a tiny float32 model runs on a CPU")
     device = choose_device(settings.launch.device)
     policy = random_policy(settings, spec, device)
     acting, (images, state, prompt, _) = _time_acting(policy), random_observation(spec)

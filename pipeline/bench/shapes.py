@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from wamkit.checkpoints.folder import DTYPES
-from wamkit.configs.load import load_settings
+from wamkit.configs.errors import UserError
+from wamkit.configs.load import load_settings, parse_overrides
 from wamkit.configs.settings import Settings, TrainSettings
 from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.acting.fp8 import require_acting_fp8
@@ -33,6 +34,12 @@ def add_batch(parser: argparse.ArgumentParser, default: int | None = None) -> No
 def read_settings(args: argparse.Namespace, *more: str) -> tuple[Settings, ModelSpec]:
     settings = load_settings(args.config, [*args.overrides, *more])
     return settings, ModelSpec.unscaled(settings.model.architecture, assumed_inputs(settings))
+
+
+def refuse_settings(args: argparse.Namespace, starts: tuple[str, ...], reason: str) -> None:
+    """Those that a benchmark would drop, so that no figure stands under a setting that it was not taken with."""
+    if dropped := [key for key in parse_overrides(args.overrides) if key.startswith(starts)]:
+        raise UserError(f"{dropped[0]} would have no effect: {reason}")
 
 
 def training_batch(asked: int | None, train: TrainSettings) -> int:

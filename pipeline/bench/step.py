@@ -11,7 +11,14 @@ from wamkit.checkpoints.folder import DTYPES
 from wamkit.configs.settings import TrainSettings
 from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.bench.measure import Figures, Floor, Work, add_repeats, add_trace, fitting, measure, rounded
-from wamkit.pipeline.bench.shapes import add_batch, add_settings, random_trainee, read_settings, training_batch
+from wamkit.pipeline.bench.shapes import (
+    add_batch,
+    add_settings,
+    random_trainee,
+    read_settings,
+    refuse_settings,
+    training_batch,
+)
 from wamkit.pipeline.counts import training_flops
 from wamkit.pipeline.device import choose_device, keep_freed_memory
 from wamkit.pipeline.model.batch import to_device
@@ -31,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @fitting
 def run(args: argparse.Namespace) -> Figures:
     settings, spec = read_settings(args)
+    refuse_settings(args, ("parallel.",), "this step runs without DeepSpeed; time layouts with `wam train`")
     train, device = settings.train, choose_device(settings.launch.device)
     size = training_batch(args.batch, train)
     model = random_trainee(settings, spec, device)

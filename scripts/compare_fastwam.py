@@ -141,7 +141,7 @@ class Comparison:
 
     def _in_turn(self, *pairs: tuple[Work, Work]) -> list[Figures]:
         """For each pair of ours and theirs. All take turns, so that a slow spell of the machine meets all alike."""
-        warm_up = 3 if self.device.type == "cuda" else 1
+        warm_up = 0 if self.args.cold else 3 if self.device.type == "cuda" else 1
         rounds = range(warm_up + self.args.repeats)
         turns = [[[seconds_of(work, self.device) for work in pair] for pair in pairs] for _ in rounds]
         return [
@@ -198,6 +198,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--part", action="append", choices=parts, help="default: the first three, or on a GPU the rest")
     parser.add_argument("--batch", type=positive, default=4, help="of layer, and of Fast-WAM's prepare (default: 4)")
     parser.add_argument("--repeats", type=positive, default=5, help="timed runs of each side (default: 5)")
+    parser.add_argument("--cold", action="store_true", help="in layer, vae and latent, do not warm up")
     parser.add_argument("--peer-only", action="store_true", help="in step, act and prepare, do not time ours")
     return report_errors(partial(compare, parser.parse_intermixed_args(argv)))
 

@@ -38,7 +38,8 @@ def run(args: argparse.Namespace) -> Figures:
     small += ["prepare.encoders=tiny", "train.precision=fp32", "launch.device=cpu"]
     settings, spec = read_settings(args, *([] if args.real_size else small))
     if not args.real_size:
-        refuse_settings(args, tuple(parse_overrides(small)), "without --real-size, a tiny float32 model runs on a CPU")
+        replaced = parse_overrides([word for word in small if word not in args.overrides])
+        refuse_settings(args, tuple(replaced), "without --real-size, a tiny float32 model runs on a CPU")
     device = choose_device(settings.launch.device)
     policy = random_policy(settings, spec, device)
     acting, (images, state, prompt, _) = _time_acting(policy), random_observation(spec)

@@ -35,14 +35,17 @@ def run_fresh(work: Callable[[], int | None]) -> int:
     context.set_forkserver_preload(["torch"])  # seconds saved for each of a hundred commands
     ended, held = context.Pipe(duplex=False)
     child = context.Process(target=_child, args=[work, held])
-    child.start()
-    held.close()
 
     def forward() -> None:
         stopped.set()
-        child.terminate()
+        if child.pid:
+            child.terminate()
 
     with on_stop_signal(forward):
+        child.start()
+        held.close()
+        if stopped.is_set():  # while it was starting
+            child.terminate()
         # A signal to the whole group kills the fork server, and `join` alone would then not wait for the child's save.
         wait([ended])
         child.join()

@@ -131,6 +131,13 @@ def test_a_seed_counts_only_when_whole_and_the_report_says_so(tmp_path):
     assert plan_study(plan.study, ["train.steps=20"]).paper == {}
 
 
+def test_a_stop_between_two_commands_is_in_good_order(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("wamkit.launchers.commands.study._work", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="75"):
+        main(["study", "metaworld", f"--out={tmp_path}"])
+    assert "The same command goes on" in capsys.readouterr().err
+
+
 def test_a_study_is_stopped_goes_on_and_refuses_to_mix_unlike_runs(tmp_path, osmesa, capsys):
     ablations = {"columns": "clean", "video_steps": [1, 2], "future": "queries"}
     study, out = small_study(tmp_path, paradigms=["explicit", "simple"], ablations=ablations), tmp_path / "out"

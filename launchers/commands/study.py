@@ -2,13 +2,14 @@
 
 import argparse
 import logging
+import sys
 from collections.abc import Sequence
 from functools import partial
 
 from wamkit.checkpoints.folder import read_model
 from wamkit.configs import storage
 from wamkit.configs.errors import UserError, some, suggest
-from wamkit.configs.signals import INTERRUPTED
+from wamkit.configs.signals import INTERRUPTED, on_stop_signal
 from wamkit.configs.study import load_study
 from wamkit.data_prep.prepare import checked_plan
 from wamkit.data_prep.shards import ShardSet, latest
@@ -65,10 +66,16 @@ def run(args: argparse.Namespace) -> int:
             f"this is not the study that last ran in {args.out}; run it whole, or name none to see that one"
         )
     folder = StudyFolder(out, plan)
-    if works and not _work(folder, words[1:], args):
-        log.warning("The study is stopped. The same command goes on with it.")
-        return INTERRUPTED
-    return 0 if args.cluster else _finish(folder, args.only)
+    # While a command runs, the signal goes to it. Between two, there is nothing to save.
+    with on_stop_signal(lambda: sys.exit(_stopped())):
+        if works and not _work(folder, words[1:], args):
+            return _stopped()
+        return 0 if args.cluster else _finish(folder, args.only)
+
+
+def _stopped() -> int:
+    log.warning("The study is stopped. The same command goes on with it.")
+    return INTERRUPTED
 
 
 def _work(folder: StudyFolder, data: list[str], args: argparse.Namespace) -> bool:

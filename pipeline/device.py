@@ -10,6 +10,7 @@ import torch
 from wamkit.configs.errors import UserError
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
+OMP_PAUSE_SOFT = 1  # from omp.h
 
 
 def choose_device(name: str | torch.device | None, local_rank: int | None = None) -> torch.device:
@@ -36,6 +37,14 @@ def keep_freed_memory(device: torch.device) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def end_cpu_team() -> None:
+    """Ends the OpenMP threads that torch has started for this thread. They come back if it needs them again.
+
+    With more of them than cores, idle ones included, OpenMP sleeps after each operator, and small ones take far longer.
+    """
+    ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(OMP_PAUSE_SOFT)
 
 
 @contextmanager

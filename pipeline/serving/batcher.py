@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from wamkit.configs.errors import UserError
 from wamkit.pipeline.acting.observation import Request, blank_observation
-from wamkit.pipeline.device import if_out_of_memory
+from wamkit.pipeline.device import end_cpu_team, if_out_of_memory
 from wamkit.pipeline.policy import Observation, Policy, require_finite
 from wamkit.pipeline.serving import wire
 from wamkit.pipeline.serving.presets import Adapter
@@ -41,6 +41,7 @@ class Batcher:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Entered once the policy is warm."""
+        end_cpu_team()  # which loading the model has left
         warm: Future[None] = Future()
         thread = Thread(target=self._work, args=[warm], daemon=True)
         thread.start()
@@ -101,6 +102,7 @@ class Batcher:
     def _prepare_aside(self, job: Job, observation: Observation) -> None:
         with _failing([job]):
             self._jobs.put(job._replace(request=self.policy.prepare(observation)))
+        end_cpu_team()
 
 
 @contextmanager

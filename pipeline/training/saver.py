@@ -78,6 +78,7 @@ class Saver:
 def _write(url: str, tensors: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         # A sum is far cheaper than a test of each value, and is finite only if they all are.
-        if not tensor.sum().isfinite():
+        # torch's would leave this thread a team of CPU threads, which slows every later step: see `end_cpu_team`.
+        if not math.isfinite(tensor.numpy().sum()):
             raise UserError(f"{name} is not finite")
     write_tensors(url, tensors)

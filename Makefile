@@ -59,10 +59,11 @@ test-slow: $(VENV)/.installed-dev $(DRY)/stand-in/libcuda.so.1
 lint: $(VENV)/.installed-dev
 	@mkdir -p .typing/wamkit
 	@for name in checkpoints configs data_prep launchers pipeline; do ln -sfn ../../$$name .typing/wamkit/$$name; done
+	@ln -sfn ../../launchers/api/__init__.py .typing/wamkit/__init__.py
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=.typing $(BIN)/lint-imports
 
 gpu-check: $(if $(filter $(BIN)/python,$(RUN)),$(VENV)/.installed-dev)
 	$(RUN) scripts/gpu_check.py $(if $(FASTWAM),--fastwam $(call quote,$(FASTWAM))) $(ARGS)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from wamkit.checkpoints.tensors import Shapes, TensorFiles, group_names, write_tensors
-from wamkit.configs import storage
 from wamkit.configs.base import Frozen
 from wamkit.configs.errors import UserError
+from wamkit.configs.system import storage
 
 FILE_VALUES = 250_000_000
 
 
-class Adapter(Frozen):
+class LoraAdapter(Frozen):
     base_files: list[str]
     base_hash: str
     scale: float
@@ -47,7 +47,7 @@ def _hash(tensors: TensorFiles) -> str:
 class Merged(Mapping[str, Tensor]):
     """The weights of a plain model, each made when it is asked for."""
 
-    def __init__(self, adapter: Adapter, base: TensorFiles, trained: TensorFiles) -> None:
+    def __init__(self, adapter: LoraAdapter, base: TensorFiles, trained: TensorFiles) -> None:
         self._adapter, self._base, self._trained = adapter, base, trained
         self.checksums = base.checksums | trained.checksums
         factors = {name for pair in adapter.factors.values() for name in pair}

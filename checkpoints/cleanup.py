@@ -8,7 +8,7 @@ import itertools
 import logging
 
 from wamkit.checkpoints.store import MANIFEST, begun_steps, checkpoint_url, committed_steps, saved_step
-from wamkit.configs import storage
+from wamkit.configs.system import storage
 
 log = logging.getLogger(__name__)
 

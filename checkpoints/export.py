@@ -11,10 +11,10 @@ from wamkit.checkpoints.card import card_files
 from wamkit.checkpoints.folder import CONFIG, Origin, Precision, check_target, read_model, write_model
 from wamkit.checkpoints.metrics import read_metrics
 from wamkit.checkpoints.store import Checkpoint, committed_steps, find_checkpoint
-from wamkit.configs import storage
-from wamkit.configs.errors import Damaged, UserError, some
+from wamkit.configs.errors import CorruptFile, UserError, format_list
 from wamkit.configs.model import WAN
 from wamkit.configs.spec import ModelSpec
+from wamkit.configs.system import storage
 
 # Only what is named here is published: other settings hold paths and bucket names.
 RECIPE = {
@@ -45,7 +45,7 @@ class Weights(NamedTuple):
     metrics: list[dict[str, Any]]
 
 
-def export(run: str, out: str, step: int | None = None, precision: Precision | None = None) -> None:
+def export_model(run: str, out: str, step: int | None = None, precision: Precision | None = None) -> None:
     """The weights keep the precision of training unless given another."""
     if storage.resolved(run) == storage.resolved(out):
         raise UserError(f"--out is {run} itself; give a new or empty folder")
@@ -58,15 +58,15 @@ def export(run: str, out: str, step: int | None = None, precision: Precision | N
         if old and (old.origin, old.precision) != (origin, precision):
             raise UserError(f"{out} holds another step or precision of this model; give a new or empty folder")
         write_model(out, spec, origin, tensors, precision, partial(card_files, metrics=metrics), run_dir)
-    except Damaged as error:
+    except CorruptFile as error:
         if len(steps := committed_steps(run)) < 2:
             raise
-        remedy = f"give another --step ({some(steps)}), or run `wam train` again, which goes on from the last whole one"
+        remedy = f"give another --step ({format_list(steps)}), or run `wam train` again, which goes on from the last whole one"
         raise UserError(f"{error}\n{run} has other checkpoints: {remedy}") from None
 
 
 def check_export(run_dir: str, checkpoint: Checkpoint | None, out: str) -> None:
-    """Raises before training what `export` would raise after it, if `out` is taken. `checkpoint` is the run's last."""
+    """Raises before training what `export_model` would raise after it, if `out` is taken. `checkpoint` is the run's last."""
     check_target(out, checkpoint.manifest.run.found_in(run_dir).id if checkpoint else "", run_dir)
 
 

@@ -18,13 +18,13 @@ from tqdm import tqdm
 
 from wamkit.checkpoints.store import family
 from wamkit.checkpoints.tensors import TensorFiles, check_shapes, group_names, shapes_of, write_tensors
-from wamkit.configs import storage
 from wamkit.configs.base import Frozen
 from wamkit.configs.errors import UserError
-from wamkit.configs.hub import Snapshot, hub_name
 from wamkit.configs.load import validate
 from wamkit.configs.model import Architecture
 from wamkit.configs.spec import ModelSpec
+from wamkit.configs.system import storage
+from wamkit.configs.system.hub import Snapshot, hub_name
 
 log = logging.getLogger(__name__)
 

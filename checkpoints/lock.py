@@ -16,8 +16,8 @@ from typing import NamedTuple, Self
 
 import psutil
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
+from wamkit.configs.system import storage
 
 BEAT_SECONDS = 3.0
 # A lock that stays the same for this long has no holder. NFS may show a stale file for a minute.

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from wamkit.configs import storage
+from wamkit.configs.system import storage
 
 METRICS = "metrics.jsonl"
 

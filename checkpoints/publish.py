@@ -15,9 +15,9 @@ from tenacity import retry, retry_if_not_exception_type, stop_after_attempt, wai
 from wamkit.checkpoints.card import card_files, card_for_hub
 from wamkit.checkpoints.folder import CARD, CONFIG, PLOT, WEIGHTS, local_copy, read_model
 from wamkit.checkpoints.tensors import TensorFiles
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
-from wamkit.configs.hub import REPO, cause_of, hub_name
+from wamkit.configs.system import storage
+from wamkit.configs.system.hub import REPO, cause_of, hub_name
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from torch import Tensor
 
-from wamkit.checkpoints.adapter import Adapter, Merged
+from wamkit.checkpoints.adapter import LoraAdapter, Merged
 from wamkit.checkpoints.metrics import read_metrics
 from wamkit.checkpoints.tensors import TensorFiles
-from wamkit.configs import storage
 from wamkit.configs.base import Frozen
-from wamkit.configs.errors import Damaged, UserError, some
+from wamkit.configs.errors import CorruptFile, UserError, format_list
 from wamkit.configs.load import validate
 from wamkit.configs.spec import ModelSpec
+from wamkit.configs.system import storage
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Run(Frozen):
     data_fingerprint: str
     data_summary: str
     steps: int
-    adapter: Adapter | None = None  # of a LoRA run
+    adapter: LoraAdapter | None = None  # of a LoRA run
     home: str | None = None  # the folder that `id` belongs to; format 1 does not say
 
     def found_in(self, run_dir: str) -> Self:
@@ -63,7 +63,7 @@ class Progress(Frozen):
     updates: int = 0  # Adam's own count, which leaves out skipped steps
 
 
-class Manifest(Frozen):
+class CheckpointManifest(Frozen):
     run: Run
     progress: Progress
     files: dict[str, list[str]]  # for each of KINDS
@@ -71,7 +71,7 @@ class Manifest(Frozen):
 
 class Checkpoint(NamedTuple):
     url: str
-    manifest: Manifest
+    manifest: CheckpointManifest
 
     def tensors(self, kind: str = "weights") -> TensorFiles:
         return TensorFiles(storage.join(self.url, name) for name in self.manifest.files[kind])
@@ -110,7 +110,7 @@ def saved_step(run_dir: str) -> int:
     """The last step that the run is known to have committed, even if that checkpoint is gone; or else 0."""
     try:
         run = read_run(run_dir) if storage.exists(storage.join(run_dir, RUN)) else None
-    except Damaged:
+    except CorruptFile:
         run = None
     if run is None:
         return max(begun_steps(run_dir), default=0)
@@ -126,7 +126,7 @@ def saved_step(run_dir: str) -> int:
 
 def read_checkpoint(url: str) -> Checkpoint:
     file = storage.join(url, MANIFEST)
-    return Checkpoint(url, _read(Manifest, file, "checkpoint"))
+    return Checkpoint(url, _read(CheckpointManifest, file, "checkpoint"))
 
 
 def latest_checkpoint(run_dir: str, before: int | None = None) -> Checkpoint | None:
@@ -136,7 +136,7 @@ def latest_checkpoint(run_dir: str, before: int | None = None) -> Checkpoint | N
         try:
             if before is None or step < before:
                 return read_checkpoint(checkpoint_url(run_dir, step))
-        except Damaged as error:
+        except CorruptFile as error:
             log.warning("%s", error)
     if last := max([saved, *steps]):
         raise UserError(
@@ -174,11 +174,11 @@ def find_checkpoint(url: str, step: int | None = None) -> Checkpoint:
     if step is None and saved > steps[-1]:
         raise UserError(f"{url} has lost its checkpoint of step {saved}; restore it, or give --step {steps[-1]}")
     if step not in (None, *steps):
-        raise UserError(f"{url} has no checkpoint of step {step}; it has {some(steps)}")
+        raise UserError(f"{url} has no checkpoint of step {step}; it has {format_list(steps)}")
     return read_checkpoint(checkpoint_url(url, steps[-1] if step is None else step))
 
 
-def commit(run_dir: str, manifest: Manifest) -> None:
+def commit(run_dir: str, manifest: CheckpointManifest) -> None:
     """Call it once every rank's files are stored."""
     url = storage.join(checkpoint_url(run_dir, manifest.progress.step), MANIFEST)
     storage.write_manifest(url, "checkpoint", VERSION, manifest.model_dump(mode="json"))
@@ -199,7 +199,7 @@ def _read(kind: type[T], url: str, name: str) -> T:
     try:
         return validate(kind, content, url)
     except UserError as error:
-        raise Damaged(str(error)) from None
+        raise CorruptFile(str(error)) from None
 
 
 def describe_run(run_dir: str) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from wamkit.configs import storage
-from wamkit.configs.errors import Damaged, UserError, some
+from wamkit.configs.errors import CorruptFile, UserError, format_list
+from wamkit.configs.system import storage
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -58,7 +58,7 @@ class TensorFiles(Mapping[str, Tensor]):
                 return int(file.readinto(_bytes_of(tensor)))
 
         if storage.call("read", entry.url, read) != tensor.nbytes or entry.checksum not in (None, _checksum(tensor)):
-            raise Damaged(f"{entry.url} is damaged: the bytes of {name} are not those that were written")
+            raise CorruptFile(f"{entry.url} is damaged: the bytes of {name} are not those that were written")
         return tensor
 
     def __contains__(self, name: object) -> bool:
@@ -119,7 +119,7 @@ def check_shapes(wanted: Shapes, found: Shapes, origin: str) -> None:
             if found.get(name, shape) != shape
         ],
     }
-    if lines := [f"  {len(names)} {kind}: {some(names, 4)}" for kind, names in problems.items() if names]:
+    if lines := [f"  {len(names)} {kind}: {format_list(names, 4)}" for kind, names in problems.items() if names]:
         raise UserError("\n".join([f"the tensors of {origin} do not fit the model:", *lines]))
 
 
@@ -147,7 +147,7 @@ def _read_header(url: str) -> dict[str, _Entry]:
                 raise ValueError(f"it is cut short at {name}")
             entries[name] = _Entry(url, start + first, dtype, shape, checksums.get(name))
     except FileNotFoundError:
-        raise Damaged(f"{url} is missing") from None
+        raise CorruptFile(f"{url} is missing") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Damaged(f"{url} cannot be read as weights: {error}") from None
+        raise CorruptFile(f"{url} cannot be read as weights: {error}") from None
     return entries

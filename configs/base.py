@@ -35,6 +35,6 @@ def _as_list(value: Any) -> Any:
 
 
 # A list that may also be typed as `a` or `a,b`, which needs no quoting in a shell.
-Several = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
-Share = Annotated[float, Field(ge=0, le=1)]
+CommaList = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
+Proportion = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]

@@ -4,13 +4,13 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from wamkit.configs.base import Frozen, Several, Text
+from wamkit.configs.base import CommaList, Frozen, Text
 from wamkit.configs.spec import Normalization
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
-class Reading(Frozen):
+class LoaderSettings(Frozen):
     """How and from where data is read. None of it changes a sample."""
 
     shards: Text | None = None
@@ -24,15 +24,15 @@ class Reading(Frozen):
     cache_gb: NonNegativeFloat = 0
 
 
-class DataSettings(Reading):
-    READING: ClassVar[frozenset[str]] = frozenset(Reading.model_fields)
+class DataSettings(LoaderSettings):
+    READING: ClassVar[frozenset[str]] = frozenset(LoaderSettings.model_fields)
 
     # `paper` draws few-shot demos, weights the statistics and clamps actions as Simple-WAM's code does.
     protocol: Literal["default", "paper"] = "default"
 
     # Names of sources or tasks: left out, or trained on without their actions.
-    held_out: Several[str] = ()
-    video_only: Several[str] = ()
+    held_out: CommaList[str] = ()
+    video_only: CommaList[str] = ()
     # Makes each block of this many consecutive episodes a task, named by its number from 0.
     task_block: PositiveInt | None = None
     demos_per_task: PositiveInt | None = None
@@ -49,4 +49,4 @@ class DataSettings(Reading):
     # Of the episodes used in `training`, of `all` episodes, or those of a model or a released statistics file.
     statistics: Text = "training"
     # Action values that are deltas: past an episode's end they are 0 rather than repeated.
-    delta_actions: Several[NonNegativeInt] = ()
+    zero_pad_actions: CommaList[NonNegativeInt] = ()

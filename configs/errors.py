@@ -8,7 +8,7 @@ class UserError(Exception):
     """A mistake in settings or data. The command line prints the message alone, so it names cause and remedy."""
 
 
-class Damaged(UserError):
+class CorruptFile(UserError):
     """A stored file was read, and is not what was written."""
 
 
@@ -19,7 +19,7 @@ class StorageError(OSError):
         return str(self.strerror)
 
 
-class StoreAway(StorageError):
+class StoreUnavailable(StorageError):
     """The failure may pass. The command line exits with status 75, on which a Slurm job is requeued."""
 
 
@@ -28,10 +28,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     by_lower = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(word.lower(), by_lower, n=1):
         return f"did you mean {by_lower[nearest[0]]}?"
-    return f"choose from {some(by_lower.values(), 20)}"
+    return f"choose from {format_list(by_lower.values(), 20)}"
 
 
-def some(items: Iterable[object], most: int = 8) -> str:
+def format_list(items: Iterable[object], most: int = 8) -> str:
     """A list for a message, cut short when it is long."""
     words = [str(item) for item in items]
     more = f" and {len(words) - most} more" if len(words) > most else ""

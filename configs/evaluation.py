@@ -4,22 +4,22 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from wamkit.configs.base import Frozen, Several
+from wamkit.configs.base import CommaList, Frozen
 from wamkit.configs.spec import HORIZON
 
 PAPER_SEED = 42
 # `paper-like` has the seed, replanning and instructions of `paper`, with wamkit's own noise and any MuJoCo.
-Protocol = Literal["default", "paper", "paper-like"]
-HOW_IT_RUNS = ("workers", "timeout", "jobs", "videos")
+EvalProtocol = Literal["default", "paper", "paper-like"]
+EXECUTION_OPTIONS = ("workers", "timeout", "jobs", "videos")
 
 
 class EvalSettings(Frozen):
     # Which episodes run; each benchmark has its own defaults. They do not change what happens in an episode.
-    tasks: Several[str] = ()
-    groups: Several[str] = ()
+    tasks: CommaList[str] = ()
+    groups: CommaList[str] = ()
     trials: Annotated[int, Field(ge=1, le=10_000)] | None = None
     # What happens in one.
-    protocol: Protocol = "default"
+    protocol: EvalProtocol = "default"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     replan: Annotated[int, Field(ge=1, le=HORIZON)] = 10
     max_steps: PositiveInt | None = None

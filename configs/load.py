@@ -7,9 +7,9 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from wamkit.configs import storage
-from wamkit.configs.errors import UserError, some, suggest
+from wamkit.configs.errors import UserError, format_list, suggest
 from wamkit.configs.settings import Settings
+from wamkit.configs.system import storage
 from wamkit.configs.yaml_text import parse_yaml
 
 PRESETS = Path(__file__).with_name("presets")
@@ -59,9 +59,9 @@ def _hint(key: str) -> str:
     if names := [other.split(".")[1] for other in KEYS if other.split(".")[0] == section]:
         if nearest := get_close_matches(name.lower(), names, n=1):
             return f"did you mean {section}.{nearest[0]}?"
-        return f"choose from {some((f'{section}.{other}' for other in names), 20)}"
+        return f"choose from {format_list((f'{section}.{other}' for other in names), 20)}"
     hint = suggest(key, KEYS)
-    return hint if hint.startswith("did") else f"a key is SECTION.NAME, in {some(Settings.model_fields, 20)}"
+    return hint if hint.startswith("did") else f"a key is SECTION.NAME, in {format_list(Settings.model_fields, 20)}"
 
 
 def validate(kind: type[Model], values: Any, origin: str | None = None) -> Model:

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from wamkit.configs.base import Frozen, Share, Text
+from wamkit.configs.base import Frozen, Proportion, Text
 
 WAN = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
 SIZES = ("layers", "heads", "head_dim", "width", "ffn", "action_width", "action_ffn", "freq_dim")
@@ -22,7 +22,7 @@ class Architecture(Frozen):
 
     paradigm: Literal["simple", "explicit", "latent"] = "simple"
     # Left unset, these three come from the paradigm.
-    p: Share | None = None
+    p: Proportion | None = None
     video_weight: NonNegativeFloat | None = None
     video_steps: PositiveInt | None = None
     # What the actions read in the future slots. The last two are the paper's ablations.

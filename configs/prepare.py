@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_serializer, model_validator
 
-from wamkit.configs.base import Frozen, Several, Text
+from wamkit.configs.base import CommaList, Frozen, Text
 from wamkit.configs.model import WAN
 from wamkit.configs.spec import PATCH, SPACE_FACTOR, Tile
 
@@ -20,14 +20,15 @@ class SourceSettings(Frozen):
     """How a source is read. They are set for all sources under `prepare`, or for some under `prepare.sources`."""
 
     name: Text | None = None
+    reader: Text | None = None
     # The source's cameras to use, in the order of the tiles.
-    cameras: Several[str] | None = None
+    cameras: CommaList[str] | None = None
     # The columns that are joined into the action and into the state.
-    action: Several[str] | None = None
-    state: Several[str] | None = None
+    action: CommaList[str] | None = None
+    state: CommaList[str] | None = None
     # What each of their values is called, in the source's order, in place of the source's own names.
-    action_names: Several[Text] | None = None
-    state_names: Several[Text] | None = None
+    action_names: CommaList[Text] | None = None
+    state_names: CommaList[Text] | None = None
     # Accept values that look like a glitch, or like other units than the other sources'.
     trust_values: bool = False
     # For episodes that have none of their own.
@@ -39,7 +40,7 @@ class SourceSettings(Frozen):
     clip_camera: Text | None = None  # the tile that plain videos fill; the first if unset
     swap_red_blue: bool = False
     # Height and width to which frames are resized before they are resized to their tile, as in Fast-WAM's training.
-    resize_first: Annotated[Several[Side], Field(min_length=2, max_length=2)] | None = None
+    resize_first: Annotated[CommaList[Side], Field(min_length=2, max_length=2)] | None = None
     # How a LeRobot video's frames meet the rows. `strict` wants their number and rate to agree.
     match_frames: Literal["strict", "order", "timestamp"] = "strict"
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from wamkit.configs.base import Frozen, Several, Text
+from wamkit.configs.base import CommaList, Frozen, Text
 
 API_KEY = "WAM_API_KEY"  # in the environment, since other users of a machine can read a command line
 
@@ -19,7 +19,7 @@ class ServeSettings(Frozen):
     prompt: str | None = None
     seed: NonNegativeInt | None = None
     # What the client calls the model's cameras, in their order.
-    cameras: Several[str] | None = None
+    cameras: CommaList[str] | None = None
     # Of an ALOHA: its frames before the client pads them, and the arm pose in which the stock recorder starts a demo.
     camera_size: tuple[PositiveInt, PositiveInt] = (480, 640)
     reset_pose: tuple[float, ...] = (0, -0.96, 1.16, 0, -0.3, 0)

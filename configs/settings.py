@@ -2,11 +2,11 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from wamkit.configs.base import Frozen, Share, Text
+from wamkit.configs.base import CommaList, Frozen, Proportion, Text
 from wamkit.configs.data import DataSettings
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.model import ModelSettings
 from wamkit.configs.prepare import PrepareSettings
 
@@ -34,12 +34,15 @@ class TrainSettings(Frozen):
     beta1: Beta = 0.9
     beta2: Beta = 0.95
     weight_decay: NonNegativeFloat = 0.01
-    warmup_share: Share = 0.05
-    final_lr_share: Share = 0.01
+    warmup_share: Proportion = 0.05
+    final_lr_share: Proportion = 0.01
     clip: PositiveFloat = 1.0
     activation_checkpointing: bool = False
     compile: bool | None = None  # left unset, blocks are compiled on a GPU only
     attention: AttentionBackend = "auto"
+    objective: Text = "flow"
+    objective_args: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
+    callbacks: CommaList[Text] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -105,7 +108,7 @@ class Settings(Frozen):
             if size % self.parallel.tensor:
                 fits = [n for n in range(1, self.model.heads + 1) if not any(s % n for s in sizes.values())]
                 raise ValueError(
-                    f"parallel.tensor={self.parallel.tensor} does not divide model.{name}={size}; use {some(fits)}"
+                    f"parallel.tensor={self.parallel.tensor} does not divide model.{name}={size}; use {format_list(fits)}"
                 )
         if self.parallel.zero == 0 and (self.parallel.offload or self.train.precision != "fp32"):
             raise ValueError("parallel.zero=0 has neither offload nor float32 master weights; use 1, 2 or 3")

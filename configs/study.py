@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from wamkit.configs import storage
-from wamkit.configs.base import Frozen, Several, Share, Text
+from wamkit.configs.base import CommaList, Frozen, Proportion, Text
 from wamkit.configs.errors import UserError, suggest
 from wamkit.configs.evaluation import EvalSettings
 from wamkit.configs.load import PRESETS, beside, read_yaml, validate
+from wamkit.configs.system import storage
 
 STUDIES = PRESETS / "studies"
-Paradigm = Literal["latent", "explicit", "simple"]
+ParadigmName = Literal["latent", "explicit", "simple"]
 # These become the names of folders.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,59}$")]
 # `full:` with nothing after it is null to YAML.
@@ -27,7 +27,7 @@ def _as_splits(value: Any) -> Any:
 Column = Annotated[dict[Name, Options], Field(min_length=1), BeforeValidator(_as_splits)]
 
 
-class Test(EvalSettings):
+class StudyEval(EvalSettings):
     """The options of one `wam eval`."""
 
     benchmark: Literal["metaworld", "libero", "libero-plus", "robotwin"]
@@ -41,17 +41,17 @@ class Test(EvalSettings):
 
 
 class Recording(Frozen):
-    tasks: Annotated[Several[Text], Field(min_length=1)]
+    tasks: Annotated[CommaList[Text], Field(min_length=1)]
     demos: PositiveInt
 
 
 class Ablations(Frozen):
     """Each value is a row, on the first seed."""
 
-    columns: Annotated[Several[Name], Field(min_length=1)]
-    video_steps: Several[PositiveInt] = ()  # of the explicit model, when it acts
-    p: Several[Share] = ()  # of a simple model
-    future: Several[Literal["zeros", "queries"]] = ()
+    columns: Annotated[CommaList[Name], Field(min_length=1)]
+    video_steps: CommaList[PositiveInt] = ()  # of the explicit model, when it acts
+    p: CommaList[Proportion] = ()  # of a simple model
+    future: CommaList[Literal["zeros", "queries"]] = ()
 
 
 class Study(Frozen):
@@ -59,18 +59,18 @@ class Study(Frozen):
     config: Text = "tiny"
     settings: Options = {}  # noqa: RUF012 (pydantic copies it)
     record: Recording | None = None  # Meta-World demos to make, if no data is given
-    paradigms: Annotated[Several[Paradigm], Field(min_length=1)] = ("latent", "explicit", "simple")
-    seeds: Annotated[Several[NonNegativeInt], Field(min_length=1, max_length=100)] = (0,)
+    paradigms: Annotated[CommaList[ParadigmName], Field(min_length=1)] = ("latent", "explicit", "simple")
+    seeds: Annotated[CommaList[NonNegativeInt], Field(min_length=1, max_length=100)] = (0,)
     splits: Annotated[dict[Name, Options], Field(min_length=1, max_length=100)]
     eval: Options = {}  # noqa: RUF012
     # A column pools its splits' models, each scored with these options on top of `eval`.
     columns: Annotated[dict[Name, Column], Field(min_length=1)]
     ablations: Ablations | None = None
     # Success in percent, by paradigm and column, for where the paper's setting is the same.
-    paper: dict[Paradigm, dict[Name, Annotated[float, Field(ge=0, le=100)]]] = {}  # noqa: RUF012
+    paper: dict[ParadigmName, dict[Name, Annotated[float, Field(ge=0, le=100)]]] = {}  # noqa: RUF012
 
-    def test(self, column: str, split: str) -> Test:
-        return validate(Test, self.eval | self.columns[column][split], f"eval with columns.{column}.{split}")
+    def test(self, column: str, split: str) -> StudyEval:
+        return validate(StudyEval, self.eval | self.columns[column][split], f"eval with columns.{column}.{split}")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.spec import Inputs
 from wamkit.data_prep import shards
-from wamkit.data_prep.sources.base import KINDS, Reader
+from wamkit.data_prep.sources.base import KINDS, SourceReader
 from wamkit.data_prep.sources.health import Profile
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ GRIPPER = re.compile("grip|finger|jaw", re.IGNORECASE)
 LARGEST_IN_METRES_OR_RADIANS = 10
 
 
-def match_by_name(kind: str, readers: Mapping[str, Reader], before: Inputs | None, out: str) -> tuple[str, ...]:
+def match_by_name(kind: str, readers: Mapping[str, SourceReader], before: Inputs | None, out: str) -> tuple[str, ...]:
     """Puts each reader's action or state in the order of the first names that there are, and returns those."""
     wanted, owner = getattr(before, f"{kind}_names", ()), out
     for name, reader in readers.items():
@@ -35,7 +35,7 @@ def common_size(kind: str, sources: Sequence[shards.Source]) -> int:
     """How many values the action or the state has, in every source that has one."""
     sizes = {size: source.name for source in sources if (size := getattr(source, f"{kind}_dim"))}
     if len(sizes) > 1:
-        listing = some(f"{name} has {size}" for size, name in sizes.items())
+        listing = format_list(f"{name} has {size}" for size, name in sizes.items())
         raise UserError(
             f"the sources differ in {kind} values ({listing}); choose with prepare.{kind}. "
             "With none, a source is used without them"
@@ -48,10 +48,15 @@ def warn_of_unnamed(sources: Sequence[shards.Source]) -> None:
         names = {s.name: _profile(s, kind).names for s in sources if getattr(s, f"{kind}_dim")}
         unnamed = [name for name in names if not names[name]]
         if unnamed and (known := next(filter(None, names.values()), None)):
-            log.warning("%s: the %s values have no names, and are taken to be %s", some(unnamed), kind, some(known, 20))
+            log.warning(
+                "%s: the %s values have no names, and are taken to be %s",
+                format_list(unnamed),
+                kind,
+                format_list(known, 20),
+            )
             if old := [s.name for s in sources if s.name in unnamed and "profiles" not in s.details]:
                 log.warning(
-                    "An earlier wamkit stored no names: give %s in this command too, to compare them", some(old)
+                    "An earlier wamkit stored no names: give %s in this command too, to compare them", format_list(old)
                 )
 
 
@@ -64,7 +69,7 @@ def check_meanings(held: Sequence[shards.Source], new: Sequence[shards.Source]) 
             for name, other in earlier.items():
                 if differences := list(_differences(kind, profile, other)):
                     raise UserError(
-                        f"{source.name} and {name} do not mean the same by their values: {some(differences, 3)}. "
+                        f"{source.name} and {name} do not mean the same by their values: {format_list(differences, 3)}. "
                         f"Convert one of them, or give each its own shards. If they do mean the same, set "
                         f"prepare.sources={{{source.name}: {{trust_values: true}}}}, which also keeps its glitches"
                     )

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
+from wamkit.configs.system import storage
 from wamkit.data_prep import shards
 from wamkit.data_prep.parts import SourcePlan
 from wamkit.data_prep.shards.layout import FORMAT_VERSION, digest, part_path, tar_path
-from wamkit.data_prep.shards.staging import Stage
+from wamkit.data_prep.shards.staging import StagingArea
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ PLAN = "plan.json"
 
 
 def _write(out: str, source: shards.Source, name: str, content: dict[str, Any]) -> None:
-    with closing(Stage(out, source.key)) as stage:
+    with closing(StagingArea(out, source.key)) as stage:
         stage.publish_manifest(f"parts/{source.key}/{name}", "note", content)
 
 
@@ -58,7 +58,7 @@ def claim_name(out: str, plan: SourcePlan) -> None:
     mine = {"place": digest(plan.url), "content": plan.source.details["content"]}
     if (claim := check_name(out, plan)) != mine:
         # Of jobs that get here at once one wins, and the others are checked against it.
-        with closing(Stage(out, plan.source.key)) as stage, suppress(UserError):
+        with closing(StagingArea(out, plan.source.key)) as stage, suppress(UserError):
             stage.publish_manifest(_claim_path(plan.source.name), "note", mine, exclusive=claim is None)
         check_name(out, plan)
 

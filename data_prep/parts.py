@@ -10,8 +10,8 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.prepare import SourceSettings
 from wamkit.data_prep import shards
 from wamkit.data_prep.shards.layout import digest
-from wamkit.data_prep.sources import Dataset
-from wamkit.data_prep.sources.base import Episode, Reader
+from wamkit.data_prep.sources import FoundSource
+from wamkit.data_prep.sources.base import SourceEpisode, SourceReader
 from wamkit.data_prep.sources.health import Profile, profile_values
 from wamkit.data_prep.windows import Stretch
 
@@ -25,7 +25,7 @@ OPTIONAL_READING = ("action_names", "state_names", "resize_first")
 class SourcePlan:
     source: shards.Source
     url: str
-    reader: Reader
+    reader: SourceReader
     cameras: dict[str, str]  # for each tile that it fills
     parts: list[list[Stretch]]
     stamps: list[str]  # of the files that each part reads
@@ -45,7 +45,12 @@ class SourcePlan:
 
 
 def plan_source(
-    dataset: Dataset, reader: Reader, stamps: dict[str, str], tiles: dict[str, str | None], fps: float, size: int
+    dataset: FoundSource,
+    reader: SourceReader,
+    stamps: dict[str, str],
+    tiles: dict[str, str | None],
+    fps: float,
+    size: int,
 ) -> SourcePlan:
     cameras = {tile: camera for tile, camera in tiles.items() if camera}
     episodes = list(map(_check_length, reader.episodes(list(cameras.values()), fps)))
@@ -105,13 +110,13 @@ def _check_text(texts: Iterable[str], origin: str) -> None:
         raise UserError(f"{origin}: the name or instruction {error.object!a:.200} is not UTF-8; change it") from None
 
 
-def _check_length(episode: Episode) -> Episode:
+def _check_length(episode: SourceEpisode) -> SourceEpisode:
     if episode.problem or 0 < episode.length <= MAX_FRAMES:
         return episode
     return episode._replace(length=0, problem=f"it has {episode.length:,} frames; an episode has 1 to {MAX_FRAMES:,}")
 
 
-def _cut(episodes: Sequence[Episode], stride: int, size: int, divisible: bool) -> list[list[Stretch]]:
+def _cut(episodes: Sequence[SourceEpisode], stride: int, size: int, divisible: bool) -> list[list[Stretch]]:
     parts: list[list[Stretch]] = []
     room = 0
     for episode in episodes:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import NONE, PrepareSettings
 from wamkit.configs.spec import Inputs, Tile
 from wamkit.data_prep import agreement, shards
@@ -14,9 +14,9 @@ from wamkit.data_prep.encoders import identify_encoders
 from wamkit.data_prep.parts import OPTIONAL_READING, SourcePlan, plan_source, settings_digest
 from wamkit.data_prep.shards.layout import digest
 from wamkit.data_prep.shards.versions import FROM_SOURCES
-from wamkit.data_prep.sources import Dataset, find_datasets
-from wamkit.data_prep.sources.base import KINDS, Reader, match_camera, same_rate
-from wamkit.data_prep.sources.clips import Clips
+from wamkit.data_prep.sources import FoundSource, find_sources
+from wamkit.data_prep.sources.base import KINDS, SourceReader, match_camera, same_rate
+from wamkit.data_prep.sources.clips import ClipsReader
 from wamkit.data_prep.unused import check_used
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ Stamps = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Plan:
+class PreparePlan:
     out: str
     settings: PrepareSettings
     inputs: Inputs
@@ -39,12 +39,12 @@ class Plan:
         return self.inputs.model_dump(mode="json", exclude=FROM_SOURCES)
 
 
-def make_plan(urls: Sequence[str], out: str, settings: PrepareSettings) -> Plan:
+def make_plan(urls: Sequence[str], out: str, settings: PrepareSettings) -> PreparePlan:
     manifest = shards.latest(out)
     held = {entry.source.name: entry.source for entry in manifest.sources} if manifest else {}
     before = manifest.inputs if manifest else None
     problems: list[str] = []
-    found = _identify(find_datasets(urls, settings, list(held)), held, out, problems)
+    found = _identify(find_sources(urls, settings, list(held)), held, out, problems)
     datasets = [dataset for dataset, _ in found]
     changed = {
         d.name for d in datasets if d.name not in held or held[d.name].details["asked"] != settings_digest(d.settings)
@@ -86,12 +86,12 @@ def make_plan(urls: Sequence[str], out: str, settings: PrepareSettings) -> Plan:
     encoders, text_dim = identify_encoders(settings.encoders)
     text = {"prompt": settings.prompt, "text_len": settings.text_len, "text_dim": text_dim}
     inputs = Inputs.model_validate({"tiles": tiles, "fps": fps, "encoders": encoders, **text, **values})
-    return Plan(out, settings, inputs, [held[dataset.name] for dataset in datasets if dataset.name in held], new)
+    return PreparePlan(out, settings, inputs, [held[dataset.name] for dataset in datasets if dataset.name in held], new)
 
 
 def _identify(
-    datasets: Sequence[Dataset], held: Mapping[str, shards.Source], out: str, problems: list[str]
-) -> list[tuple[Dataset, Stamps]]:
+    datasets: Sequence[FoundSource], held: Mapping[str, shards.Source], out: str, problems: list[str]
+) -> list[tuple[FoundSource, Stamps]]:
     """Each dataset under the name that the output knows it by, with the stamps of its files."""
     owners = {source.details["content"]: name for name, source in held.items()}
     names = {dataset.name for dataset in datasets}
@@ -119,8 +119,11 @@ def _identify(
 
 
 def _open(
-    found: Sequence[tuple[Dataset, Stamps]], held: Mapping[str, shards.Source], changed: set[str], problems: list[str]
-) -> list[tuple[Dataset, Reader, Stamps]]:
+    found: Sequence[tuple[FoundSource, Stamps]],
+    held: Mapping[str, shards.Source],
+    changed: set[str],
+    problems: list[str],
+) -> list[tuple[FoundSource, SourceReader, Stamps]]:
     """Those that must be looked at. Stored ones come first, since theirs is the order of the values."""
     opened = []
     for dataset, stamps in sorted(found, key=lambda pair: pair[0].name not in held):
@@ -162,10 +165,10 @@ def refuse_other_reading(before: dict[str, Any], source: shards.Source, out: str
         )
 
 
-def _tiles(settings: PrepareSettings, readers: Sequence[Reader], before: Inputs | None) -> tuple[Tile, ...]:
+def _tiles(settings: PrepareSettings, readers: Sequence[SourceReader], before: Inputs | None) -> tuple[Tile, ...]:
     if settings.tiles:
         return settings.tiles
-    robots = [reader for reader in readers if not isinstance(reader, Clips)]
+    robots = [reader for reader in readers if not isinstance(reader, ClipsReader)]
     if before:
         names = [tile.camera for tile in before.tiles]
     else:
@@ -176,32 +179,32 @@ def _tiles(settings: PrepareSettings, readers: Sequence[Reader], before: Inputs 
     return tuple(Tile(camera=name, height=height, width=width, left=i * width) for i, name in enumerate(names))
 
 
-def _cameras(reader: Reader, tiles: Sequence[Tile]) -> dict[str, str | None]:
+def _cameras(reader: SourceReader, tiles: Sequence[Tile]) -> dict[str, str | None]:
     """For each tile, the reader's camera that fills it."""
     names, settings = [tile.camera for tile in tiles], reader.settings
-    if isinstance(reader, Clips):
+    if isinstance(reader, ClipsReader):
         if not (target := match_camera(settings.clip_camera or names[0], names)):
-            raise UserError(f"prepare.clip_camera={settings.clip_camera} is no tile; choose from {some(names)}")
+            raise UserError(f"prepare.clip_camera={settings.clip_camera} is no tile; choose from {format_list(names)}")
         return {name: reader.cameras[0] if name == target else None for name in names}
     asked = list(settings.cameras or names)
     if len(asked) > len(names) or set(asked) == {NONE}:
-        raise UserError(f"prepare.cameras={','.join(asked)} does not fit the tiles, which are {some(names)}")
+        raise UserError(f"prepare.cameras={','.join(asked)} does not fit the tiles, which are {format_list(names)}")
     asked += [NONE] * (len(names) - len(asked))
     return {name: None if ask == NONE else reader.find_camera(ask) for name, ask in zip(names, asked, strict=True)}
 
 
-def _frame_rate(readers: Sequence[Reader], before: Inputs | None) -> float | None:
+def _frame_rate(readers: Sequence[SourceReader], before: Inputs | None) -> float | None:
     """The output's, or else the robot's, or else the one asked for, or else the clips' own."""
-    robots = [reader.fps for reader in readers if not isinstance(reader, Clips)]
+    robots = [reader.fps for reader in readers if not isinstance(reader, ClipsReader)]
     rates = [before.fps if before else None, *robots, *(r.settings.fps for r in readers), *(r.fps for r in readers)]
     return next(filter(None, rates), None)
 
 
-def _check_rate(reader: Reader, fps: float | None) -> None:
+def _check_rate(reader: SourceReader, fps: float | None) -> None:
     url, given = reader.folder.url, reader.settings.fps
-    if fps is None or not (reader.fps or isinstance(reader, Clips)):
+    if fps is None or not (reader.fps or isinstance(reader, ClipsReader)):
         raise UserError(f"{url} states no one frame rate; give the robot's with prepare.fps")
-    if reader.fps and not isinstance(reader, Clips) and not same_rate(reader.fps, fps):
+    if reader.fps and not isinstance(reader, ClipsReader) and not same_rate(reader.fps, fps):
         raise UserError(f"{url} runs at {reader.fps:g} fps and the other data at {fps:g}; give it its own --out")
     if given and not same_rate(given, fps):
         raise UserError(

@@ -5,20 +5,20 @@ import zlib
 from collections.abc import Sequence
 from functools import partial
 
-from wamkit.configs import storage
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import PrepareSettings
-from wamkit.configs.retry import naming_failures
 from wamkit.configs.spec import Inputs
+from wamkit.configs.system import storage
+from wamkit.configs.system.retry import storage_errors
 from wamkit.data_prep import agreement, ledger, shards
-from wamkit.data_prep.plan import Plan, make_plan, refuse_other_reading
+from wamkit.data_prep.plan import PreparePlan, make_plan, refuse_other_reading
 from wamkit.data_prep.shards import versions
 from wamkit.data_prep.shards.gather import gather
 from wamkit.data_prep.shards.layout import Skipped, StoredSource
 from wamkit.data_prep.shards.repeats import find_repeats
-from wamkit.data_prep.shards.staging import Stage
+from wamkit.data_prep.shards.staging import StagingArea
 from wamkit.data_prep.shards.summary import remark_lines
-from wamkit.data_prep.worker import Job
+from wamkit.data_prep.worker import PartJob
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +30,12 @@ def check(sources: Sequence[str], out: str, settings: PrepareSettings) -> Inputs
     return checked_plan(sources, out, settings).inputs
 
 
-def checked_plan(sources: Sequence[str], out: str, settings: PrepareSettings) -> Plan:
+def checked_plan(sources: Sequence[str], out: str, settings: PrepareSettings) -> PreparePlan:
     if not all([*sources, out]):  # which would mean the working directory
         raise UserError("a source or --out is empty; is a shell variable unset?")
     if storage.is_file(out):
         raise UserError(f"{out} is a file; --out names a folder")
-    with naming_failures("read", some(sources, 3)):
+    with storage_errors("read", format_list(sources, 3)):
         plan = make_plan(sources, out, settings)
     shards.check_claim(out, plan.shared_settings)
     for entry in plan.new:
@@ -50,7 +50,7 @@ def checked_plan(sources: Sequence[str], out: str, settings: PrepareSettings) ->
     return plan
 
 
-def begin(plan: Plan, share: tuple[int, int] = (0, 1)) -> list[Job]:
+def begin(plan: PreparePlan, share: tuple[int, int] = (0, 1)) -> list[PartJob]:
     """Opens the output, and returns the unfinished parts of share I of N."""
     if plan.new:
         shards.claim(plan.out, plan.shared_settings)
@@ -65,13 +65,13 @@ def begin(plan: Plan, share: tuple[int, int] = (0, 1)) -> list[Job]:
         # Whose a part is must not depend on what is finished, or on the other sources.
         first = zlib.crc32(entry.source.name.encode())
         missing = shards.missing_parts(plan.out, entry.source)
-        jobs += [Job(position, part) for part in missing if (first + part.number) % count == index]
+        jobs += [PartJob(position, part) for part in missing if (first + part.number) % count == index]
     # Until now, another job could still replace the settings.
     shards.check_claim(plan.out, plan.shared_settings)
     return jobs
 
 
-def finish(plan: Plan) -> shards.Manifest:
+def finish(plan: PreparePlan) -> shards.ShardManifest:
     sources = list(plan.stored)
     for entry in plan.new:
         ledger.check_unchanged(plan.out, entry)
@@ -91,7 +91,7 @@ def finish(plan: Plan) -> shards.Manifest:
     return manifest
 
 
-def _review(skip: bool, stage: Stage, earlier: Sequence[StoredSource], new: StoredSource) -> StoredSource:
+def _review(skip: bool, stage: StagingArea, earlier: Sequence[StoredSource], new: StoredSource) -> StoredSource:
     """Compares a source with those before it, some of which another job may have added since the plan was made."""
     agreement.check_meanings([stored.source for stored in earlier], [new.source])
     skipped, notes = [], []
@@ -113,7 +113,7 @@ def _review(skip: bool, stage: Stage, earlier: Sequence[StoredSource], new: Stor
     return new.model_copy(update={"notes": (*new.notes, *notes)})
 
 
-def summary(plan: Plan, manifest: shards.Manifest) -> str:
+def summary(plan: PreparePlan, manifest: shards.ShardManifest) -> str:
     lines = []
     new = {entry.source.name for entry in plan.new}
     for stored in manifest.sources:

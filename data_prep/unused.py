@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Collection, Iterator, Sequence
 
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import NONE, PrepareSettings, SourceSettings
 from wamkit.data_prep import shards
-from wamkit.data_prep.sources.clips import Clips
-from wamkit.data_prep.sources.discover import Dataset, covers
+from wamkit.data_prep.sources.clips import ClipsReader
+from wamkit.data_prep.sources.discover import FoundSource, covers
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _WHY_UNUSED = {
 
 
 def check_used(
-    settings: PrepareSettings, datasets: Sequence[Dataset], sources: Sequence[shards.Source], new: Collection[str]
+    settings: PrepareSettings, datasets: Sequence[FoundSource], sources: Sequence[shards.Source], new: Collection[str]
 ) -> None:
     """`sources` are all that the shards will hold, and `new` names those that are read with new settings."""
     # A file of settings serves every command that adds to the shards, so a use by a stored source counts.
@@ -39,7 +39,7 @@ def check_used(
         for key, why in _WHY_UNUSED.items():
             is_set = getattr(given, key) not in (SourceSettings.model_fields[key].default, (NONE,))
             if is_set and key not in used and any(name in new for name in names):
-                raise UserError(f"{prefix}.{key} would do nothing for {some(names)}: {why}. Leave it out")
+                raise UserError(f"{prefix}.{key} would do nothing for {format_list(names)}: {why}. Leave it out")
     sides = ("tile_height", "tile_width")
     if settings.tiles and any(getattr(settings, key) != PrepareSettings.model_fields[key].default for key in sides):
         # Not refused, since they may come from the preset that the tiles are added to.
@@ -50,11 +50,11 @@ def _used(source: shards.Source, given: SourceSettings, names_tiles: bool) -> It
     kind = source.details.get("format", "")
     uses = {
         "instruction": source.details.get("reading", {}).get("instruction") == given.instruction,
-        "clip_camera": kind == Clips.format,
-        "cameras": kind != Clips.format or names_tiles,
+        "clip_camera": kind == ClipsReader.format,
+        "cameras": kind != ClipsReader.format or names_tiles,
         "match_frames": kind.startswith("LeRobot"),
-        "action": kind != Clips.format,
-        "state": kind != Clips.format,
+        "action": kind != ClipsReader.format,
+        "state": kind != ClipsReader.format,
         "action_names": source.action_dim > 0,
         "state_names": source.state_dim > 0,
     }

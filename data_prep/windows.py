@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wamkit.configs.machine import usable_cores
 from wamkit.configs.spec import FRAME_STRIDE, HORIZON, WINDOW_FRAMES, Inputs, Tile
+from wamkit.configs.system.machine import usable_cores
 from wamkit.data_prep.images import resize, tile_images
-from wamkit.data_prep.sources.base import Episode, Frames, Reader, Request, Rows
-from wamkit.data_prep.sources.clips import Clips
+from wamkit.data_prep.sources.base import EpisodeRows, FrameRequest, Frames, SourceEpisode, SourceReader
+from wamkit.data_prep.sources.clips import ClipsReader
 from wamkit.data_prep.sources.health import watch_camera
 
 BLOCK_FRAMES = 128
@@ -26,12 +26,12 @@ MIN_BLOCK_WINDOWS = 16  # under a stride, so that a GPU still gets a full batch
 class Stretch(NamedTuple):
     """The frames of an episode at which one part's windows start: all of them, unless it is long."""
 
-    episode: Episode
+    episode: SourceEpisode
     start: int
     stop: int
 
 
-class Block(NamedTuple):
+class FrameBlock(NamedTuple):
     """Neighbouring windows, which share most of their frames."""
 
     starts: np.ndarray  # [B]
@@ -40,8 +40,8 @@ class Block(NamedTuple):
 
 
 def read_blocks(
-    reader: Reader, stretch: Stretch, cameras: Mapping[str, str], inputs: Inputs, stop: Event, notes: list[str]
-) -> Generator[Block, None, None]:
+    reader: SourceReader, stretch: Stretch, cameras: Mapping[str, str], inputs: Inputs, stop: Event, notes: list[str]
+) -> Generator[FrameBlock, None, None]:
     """`cameras` gives the reader's camera for each tile that it fills. Each is read by a thread of its own.
 
     A camera that turns out to be dead is added to `notes`.
@@ -52,7 +52,7 @@ def read_blocks(
     wanted = np.unique(numbers).tolist()
     # A decoder's own threads cost more than they give while other cameras and the next episode keep the cores busy.
     threads = min(4, max(1, usable_cores() // (2 * len(cameras))))
-    request = Request(stretch.episode, wanted, inputs.fps, threads=threads)
+    request = FrameRequest(stretch.episode, wanted, inputs.fps, threads=threads)
     tiles = [tile for tile in inputs.tiles if tile.camera in cameras]
     streams = [
         watch_camera(_resized(reader, cameras[tile.camera], request, tile, stop), cameras[tile.camera], wanted, notes)
@@ -83,17 +83,17 @@ def read_blocks(
                 images = {tile.camera: image for tile, image in zip(tiles, resized, strict=True)}
                 # Under a stride, a frame may be decoded before the block that needs it.
                 held[number] = tile_images(images, inputs.tiles, rows.get(number)).numpy()
-            yield Block(
+            yield FrameBlock(
                 starts[first : first + size], torch.from_numpy(frames), torch.from_numpy(windows.reshape(block.shape))
             )
 
 
-def _resized(reader: Reader, camera: str, request: Request, tile: Tile, stop: Event) -> Frames:
+def _resized(reader: SourceReader, camera: str, request: FrameRequest, tile: Tile, stop: Event) -> Frames:
     with closing(reader.frames(camera, request)) as frames:
         for frame in frames:
             if stop.is_set():
                 raise CancelledError
-            image = _crop_portrait(frame, tile) if isinstance(reader, Clips) else frame
+            image = _crop_portrait(frame, tile) if isinstance(reader, ClipsReader) else frame
             if reader.settings.resize_first:
                 image = resize(image, reader.settings.resize_first)
             image = resize(image, (tile.height, tile.width))[..., :3]
@@ -107,7 +107,7 @@ def _crop_portrait(frame: np.ndarray, tile: Tile) -> np.ndarray:
     return frame[(height - keep) // 2 :][:keep] if height > width and keep < height else frame
 
 
-def window_tensors(starts: np.ndarray, length: int, rows: Rows) -> dict[str, Tensor]:
+def window_tensors(starts: np.ndarray, length: int, rows: EpisodeRows) -> dict[str, Tensor]:
     """All but the latents, for the windows at `starts`. Past the end the last action repeats, and is flagged."""
     steps = starts[:, None] + np.arange(HORIZON + 1)
     arrays = {"frame_is_pad": steps[:, ::FRAME_STRIDE] >= length}

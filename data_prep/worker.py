@@ -12,31 +12,31 @@ import torch
 from tqdm import tqdm
 
 from wamkit.configs.errors import UserError
-from wamkit.configs.retry import naming_failures
+from wamkit.configs.system.retry import storage_errors
 from wamkit.data_prep import ledger, shards
-from wamkit.data_prep.ahead import run_ahead
 from wamkit.data_prep.encoders import TINY, load_text_encoder, load_video_encoder
 from wamkit.data_prep.encoders.base import VideoEncoder
 from wamkit.data_prep.parts import SourcePlan
-from wamkit.data_prep.plan import Plan
-from wamkit.data_prep.sources.base import Broken, Rows, let_go
+from wamkit.data_prep.plan import PreparePlan
+from wamkit.data_prep.prefetch import run_ahead
+from wamkit.data_prep.sources.base import BrokenEpisode, EpisodeRows, let_go
 from wamkit.data_prep.sources.health import check_values
-from wamkit.data_prep.windows import Block, Stretch, read_blocks, window_tensors
+from wamkit.data_prep.windows import FrameBlock, Stretch, read_blocks, window_tensors
 
 log = logging.getLogger(__name__)
 
 LATENT_DTYPE = torch.bfloat16
 
 Upload = Callable[[], None]
-Decoded = Rows | Block | str
+Decoded = EpisodeRows | FrameBlock | str
 
 
-class Job(NamedTuple):
-    source: int  # in `Plan.new`
+class PartJob(NamedTuple):
+    source: int  # in `PreparePlan.new`
     part: shards.Part
 
 
-def run_jobs(plan: Plan, jobs: Sequence[Job], device: torch.device, line: int = 0) -> None:
+def run_jobs(plan: PreparePlan, jobs: Sequence[PartJob], device: torch.device, line: int = 0) -> None:
     """`line` is the one that this process's progress bar takes."""
     with _leaving_cores_to_decoders(plan, device), ThreadPoolExecutor(1) as uploader:
         pending: Future[None] | None = None
@@ -53,7 +53,7 @@ def run_jobs(plan: Plan, jobs: Sequence[Job], device: torch.device, line: int = 
 
 
 @contextmanager
-def _leaving_cores_to_decoders(plan: Plan, device: torch.device) -> Iterator[None]:
+def _leaving_cores_to_decoders(plan: PreparePlan, device: torch.device) -> Iterator[None]:
     """torch's threads spin between small operations, so it keeps them only to run Wan's encoders on a CPU."""
     threads = torch.get_num_threads()
     if plan.inputs.encoders.name == TINY or device.type != "cpu":
@@ -70,7 +70,9 @@ def _progress(total: int, unit: str, line: int) -> tqdm:
     return tqdm(total=total, unit=f" {unit}", position=line, mininterval=wait, delay=wait, leave=False, smoothing=0.05)
 
 
-def _text_parts(plan: Plan, jobs: Sequence[Job], device: torch.device, line: int) -> Generator[Upload, None, None]:
+def _text_parts(
+    plan: PreparePlan, jobs: Sequence[PartJob], device: torch.device, line: int
+) -> Generator[Upload, None, None]:
     encoder = load_text_encoder(plan.inputs, device, plan.settings.encoders)
     batches = [plan.new[job.source].instructions(job.part.number) for job in jobs]
     with _progress(sum(map(len, batches)), "instructions", line) as bar:
@@ -84,7 +86,9 @@ def _text_parts(plan: Plan, jobs: Sequence[Job], device: torch.device, line: int
             bar.update(len(instructions))
 
 
-def _window_parts(plan: Plan, jobs: Sequence[Job], device: torch.device, line: int) -> Generator[Upload, None, None]:
+def _window_parts(
+    plan: PreparePlan, jobs: Sequence[PartJob], device: torch.device, line: int
+) -> Generator[Upload, None, None]:
     encoder = load_video_encoder(plan.inputs.encoders, device, plan.settings.encoders)
     parts = [(plan.new[job.source], job.part.number) for job in jobs]
     stop = Event()
@@ -97,18 +101,18 @@ def _window_parts(plan: Plan, jobs: Sequence[Job], device: torch.device, line: i
                     try:
                         for count in _write_stretch(source, stretch, next(decoded), encoder, writer):
                             bar.update(count)
-                    except Broken as error:
+                    except BrokenEpisode as error:
                         _skip(plan, source, stretch, str(error), writer)
                         let_go(error)
                 yield writer.close()
 
 
-def _decode(plan: Plan, source: SourcePlan, stretch: Stretch, stop: Event) -> Generator[Decoded, None, None]:
+def _decode(plan: PreparePlan, source: SourcePlan, stretch: Stretch, stop: Event) -> Generator[Decoded, None, None]:
     """Its rows, its blocks, and then any notes on it."""
     if stretch.episode.problem:
-        raise Broken(stretch.episode.problem)
+        raise BrokenEpisode(stretch.episode.problem)
     reader = source.reader
-    with naming_failures("read", reader.folder.url):
+    with storage_errors("read", reader.folder.url):
         rows = reader.checked_rows(stretch.episode)
         outliers = list(check_values(rows, source.profiles, reader.settings.trust_values))
         notes = outliers if stretch.start == 0 else []
@@ -130,9 +134,9 @@ def _write_stretch(
         if isinstance(item, str):
             writer.note(item)
             continue
-        if isinstance(item, Rows):
+        if isinstance(item, EpisodeRows):
             rows = item
-            label = shards.Episode(episode.number, episode.name, source.reader.settings.task or rows.task)
+            label = shards.EpisodeRecord(episode.number, episode.name, source.reader.settings.task or rows.task)
             owned = [None if values is None else values[start:stop] for values in (rows.actions, rows.states)]
             writer.begin(label, stop - start, *owned)
             continue
@@ -143,12 +147,12 @@ def _write_stretch(
         yield len(item.starts)
 
 
-def _skip(plan: Plan, source: SourcePlan, stretch: Stretch, cause: str, writer: shards.WindowWriter) -> None:
+def _skip(plan: PreparePlan, source: SourcePlan, stretch: Stretch, cause: str, writer: shards.WindowWriter) -> None:
     message = f"{source.source.name}, {stretch.episode.name}: {cause}"
     if not plan.settings.skip_broken:
         raise UserError(f"{message}\nmend it and run again, or leave it out with prepare.skip_broken=true")
     log.warning("skipped %s", message)
-    writer.skip(shards.Episode(stretch.episode.number, stretch.episode.name, ""), cause)
+    writer.skip(shards.EpisodeRecord(stretch.episode.number, stretch.episode.name, ""), cause)
 
 
 def _finite(tensor: torch.Tensor, encoder: str) -> torch.Tensor:

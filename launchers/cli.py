@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from wamkit.configs.errors import StoreAway, UserError, suggest
-from wamkit.configs.machine import spin_less_if_busy
-from wamkit.configs.signals import INTERRUPTED
+from wamkit.configs.errors import StoreUnavailable, UserError, suggest
+from wamkit.configs.system.machine import spin_less_if_busy
+from wamkit.configs.system.signals import INTERRUPTED
 
 COMMANDS = {
     "run": "prepare if needed, train and export, here or as a chain of Slurm jobs",
@@ -87,7 +87,7 @@ def report_errors(work: Callable[[], int | None], tell: Callable[[str], None] = 
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 128 + signal.SIGPIPE
         tell(f"S3: {error}" if isinstance(error, BotoCoreError) else str(error))
-        return INTERRUPTED if isinstance(error, StoreAway) else 1
+        return INTERRUPTED if isinstance(error, StoreUnavailable) else 1
     except KeyboardInterrupt:
         return 130
 

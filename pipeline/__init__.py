@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from wamkit.pipeline.policy import Observation, Policy
+    from wamkit.pipeline.inference.policy import Observation, Policy
 
 __all__ = ["Observation", "Policy"]
 
@@ -12,6 +12,6 @@ def __getattr__(name: str) -> Any:
     # On demand, since every loader worker and `wam --help` import this package.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from wamkit.pipeline import policy
+    from wamkit.pipeline.inference import policy
 
     return getattr(policy, name)

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from wamkit.checkpoints.folder import DTYPES, read_model
-from wamkit.checkpoints.released import write_released
+from wamkit.checkpoints.formats.fastwam import write_fastwam
 from wamkit.checkpoints.tensors import Shapes, TensorFiles
 from wamkit.configs.load import load_settings
 from wamkit.configs.spec import Statistics
@@ -60,7 +60,7 @@ def make_released(folder: Path, layers: int) -> None:
         model = WorldActionModel(
             load_settings("libero", [f"model.layers={layers}"]).model.architecture, 4096, 7, 8, (14, 28)
         )
-    write_released(folder / "in.pt", RandomWeights(stored_shapes(weight_table(model))), "bf16", 0)
+    write_fastwam(folder / "in.pt", RandomWeights(stored_shapes(weight_table(model))), "bf16", 0)
     values = dict(zip(Statistics.model_fields, (-1, 1, 0, 1), strict=True))
     rows = {size: {f"global_{name}": [value] * size for name, value in values.items()} for size in (7, 8)}
     (folder / "stats.json").write_text(json.dumps({"action": {"default": rows[7]}, "state": {"default": rows[8]}}))

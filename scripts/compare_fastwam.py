@@ -25,7 +25,7 @@ from wamkit.pipeline.bench.shapes import (
     read_settings,
     training_batch,
 )
-from wamkit.pipeline.device import choose_device
+from wamkit.pipeline.runtime.device import choose_device
 
 PARTS = ["step", "act", "prepare"]
 

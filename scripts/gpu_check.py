@@ -109,7 +109,7 @@ class Check:
         side = ["prepare.tile_height=224", "prepare.tile_width=448"]
         sizes = ["prepare.tile_height=32", "prepare.tile_width=32"] if self.args.rehearse else side
         words = ["--config=libero", "prepare.tiles=null", "prepare.encoders=tiny", *sizes, "model.layers=12"]
-        words += ["model.init=null", "data.delta_actions=[]", "train.global_batch=16", "train.steps=1000"]
+        words += ["model.init=null", "data.zero_pad_actions=[]", "train.global_batch=16", "train.steps=1000"]
         words += ["launch.processes=1", TRAINING[name], *self.sizes]
         if not (shards / "manifest.json").exists():
             self._run("shards", [*WAM, "prepare", "sample", f"--out={shards}", *words, "launch.device=cpu"])

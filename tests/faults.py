@@ -26,8 +26,8 @@ from support import DATA
 from wamkit.checkpoints import lock, store, tensors
 from wamkit.checkpoints.folder import read_model
 from wamkit.checkpoints.metrics import read_metrics
-from wamkit.configs import storage
 from wamkit.configs.load import load_settings
+from wamkit.configs.system import storage
 from wamkit.launchers.cli import main, report_errors
 from wamkit.pipeline.training.loop import train
 from wamkit.pipeline.training.ranks import Placement, join_ranks
@@ -115,7 +115,7 @@ class Job:
         paths = [path for path in self.fs.find(self.path) if not path.startswith(f"{self.path}/source/")]
         return self.fs.cat(paths) if paths else {}
 
-    def restore(self, files):
+    def unnormalize(self, files):
         now = self.files()
         for path in now.keys() - files.keys():
             self.fs.rm_file(path)
@@ -179,7 +179,7 @@ class Job:
         files, faults = self.files(), []
         before = self.last_good(files)
         for kind in ERRNOS if storage.is_local(self.root) else ["503"]:
-            self.restore(files)
+            self.unnormalize(files)
             self.faults.arm(kind)
             status, output = self.command(stage)
             faults += [(kind, at, lasting) for at in range(self.faults.calls) for lasting in (False, True)]
@@ -188,14 +188,14 @@ class Job:
         done = self.files()
         after = self.bits(done)
         for fault in choose(faults):
-            self.restore(files)
+            self.unnormalize(files)
             line = {"stage": stage, "fault": fault, "of": len(faults)}
             try:
                 line |= self.trial(stage, fault, before, after)
             except Exception:
                 line |= {"struck": self.faults.struck, "failure": traceback.format_exc()[-1500:]}
             print(json.dumps(line), flush=True)
-        self.restore(done)
+        self.unnormalize(done)
 
 
 def run_trials(root, seed, count):

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from wamkit.checkpoints import store
-from wamkit.checkpoints.export import export
+from wamkit.checkpoints.export import export_model
 from wamkit.checkpoints.tensors import write_tensors
-from wamkit.configs import storage
 from wamkit.configs.load import load_settings
 from wamkit.configs.model import Architecture
 from wamkit.configs.spec import Encoders, Inputs, ModelSpec, Scaling, Statistics, Tile
+from wamkit.configs.system import storage
 from wamkit.data_prep.encoders import load_text_encoder, load_video_encoder
 from wamkit.pipeline import Policy
 from wamkit.pipeline.model.initial import random_weight
@@ -71,7 +71,7 @@ def make_run(url, spec=None, step=3, run_id="a", overrides=(), weights=None, met
     for rank, file in enumerate(files):
         write_tensors(storage.join(store.checkpoint_url(url, step), file), dict(list(weights.items())[rank::2]))
     store.write_run(url, run)
-    store.commit(url, store.Manifest(run=run, progress=store.Progress(step=step), files={"weights": files}))
+    store.commit(url, store.CheckpointManifest(run=run, progress=store.Progress(step=step), files={"weights": files}))
     if metrics:
         rows = [
             {"step": n, "loss": 4 / n, "loss_video": 1 / n, "loss_action": 1 / n, "action_mse": 1 / n}
@@ -85,7 +85,7 @@ def make_run(url, spec=None, step=3, run_id="a", overrides=(), weights=None, met
 
 def make_model(folder, spec=None, **options):
     make_run(folder / "run", spec, **options)
-    export(str(folder / "run"), str(folder / "model"))
+    export_model(str(folder / "run"), str(folder / "model"))
     return folder / "model"
 
 

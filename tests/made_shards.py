@@ -70,7 +70,7 @@ def add_source(url, name, episodes, mark=0, actions=True, state=True, tiles=(Tru
     for number in range(source.window_parts):
         with shards.WindowWriter(url, source, number) as part:
             for index, (task, frames) in list(enumerate(episodes))[2 * number : 2 * number + 2]:
-                episode = shards.Episode(index, f"episode {index}", task)
+                episode = shards.EpisodeRecord(index, f"episode {index}", task)
                 write_stretch(part, episode, frames, None, mark, tasks.index(task), actions, state)
             part.close()()
     sizes = {"action_dim": source.action_dim, "state_dim": source.state_dim}

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from wamkit.configs import storage
 from wamkit.configs.load import load_settings
+from wamkit.configs.system import storage
 from wamkit.data_prep.encoders.tiny import TinyCodec
 from wamkit.data_prep.shards import ShardSet
 from wamkit.launchers.commands.prepare import prepare

@@ -11,8 +11,8 @@ import torch
 from wamkit.checkpoints import store
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
-from wamkit.launchers.local import run_processes
-from wamkit.launchers.placement import this_task
+from wamkit.launchers.local.placement import this_task
+from wamkit.launchers.local.processes import run_processes
 from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.training import loop
 from wamkit.pipeline.training.metrics import read_metrics

@@ -11,7 +11,7 @@ from websockets import ConnectionClosed
 from websockets.sync.server import serve
 
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Scene
-from wamkit.pipeline.serving import wire
+from wamkit.pipeline.inference import wire
 
 
 @contextmanager

@@ -18,12 +18,12 @@ from wamkit.configs.errors import UserError
 from wamkit.data_prep.encoders import identify_encoders
 from wamkit.launchers.cli import main
 from wamkit.pipeline import Observation, Policy
-from wamkit.pipeline.acting import instructions
-from wamkit.pipeline.acting.graphs import Graphs
+from wamkit.pipeline.inference import instructions
+from wamkit.pipeline.inference.graphs import Graphs
 from wamkit.pipeline.model.batch import Conditions, pack_text
 from wamkit.pipeline.model.compile import compile_blocks
-from wamkit.pipeline.model.lane import IN_ORDER, StreamLane
 from wamkit.pipeline.model.sampler import sample
+from wamkit.pipeline.model.streams import NO_SIDE_STREAM, CudaSideStream
 
 SPEC = make_spec()
 WIDE = make_spec(layers=3, head_dim=128, width=256, ffn=512, action_width=128, action_ffn=256, action_steps=10)
@@ -49,7 +49,7 @@ class Tape:
     """A CUDA graph's rules on a CPU: a replay repeats the operators on the same memory, and runs none of our code."""
 
     def __init__(self):
-        self.captures, self.lane = 0, IN_ORDER
+        self.captures, self.lane = 0, NO_SIDE_STREAM
 
     def capture(self, work):
         self.captures += 1
@@ -102,7 +102,7 @@ def test_the_second_stream_changes_no_action(kind, monkeypatch):
     for name in ("Stream", "current_stream", "stream"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     torch.cuda.stream.return_value = nullcontext()
-    tape.lane = StreamLane()
+    tape.lane = CudaSideStream()
     assert np.array_equal(policy.act(*scene), want)
 
 

@@ -18,7 +18,7 @@ from wamkit.configs.serve import ServeSettings
 from wamkit.data_prep.shards import ShardSet
 from wamkit.launchers.cli import main
 from wamkit.pipeline import Observation, Policy
-from wamkit.pipeline.serving.server import Server
+from wamkit.pipeline.inference.server import Server
 
 CAMERAS = ["cam_high", "cam_left_wrist", "cam_right_wrist", "cam_low"]
 FRAMES, PROMPT = 6, "fold the towel"

@@ -12,17 +12,17 @@ from made_models import SIZES
 from support import ROOT
 from torch.utils.flop_counter import FlopCounterMode
 
-from wamkit.configs import storage
 from wamkit.configs.load import load_settings
 from wamkit.configs.spec import ModelSpec
+from wamkit.configs.system import storage
 from wamkit.launchers.cli import main
 from wamkit.pipeline.bench import encoders
 from wamkit.pipeline.bench.counting import Counter, saved_bytes
 from wamkit.pipeline.bench.counts import count_training
 from wamkit.pipeline.bench.shapes import random_trainee
 from wamkit.pipeline.bench.step import loss_of
-from wamkit.pipeline.counts import training_flops
-from wamkit.pipeline.estimate import assumed_inputs
+from wamkit.pipeline.runtime.counts import training_flops
+from wamkit.pipeline.runtime.plan import assumed_inputs
 
 SMALL = [f"model.{key}={value}" for key, value in SIZES.items()]
 SMALL += ["model.action_steps=2", "prepare.tile_height=32", "prepare.tile_width=32", "launch.device=cpu"]

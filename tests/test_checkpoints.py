@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from wamkit.checkpoints import cleanup, lock, store
 from wamkit.checkpoints.lock import RunLock
 from wamkit.checkpoints.tensors import TensorFiles, write_tensors
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
+from wamkit.configs.system import storage
 from wamkit.pipeline.training.metrics import MetricsFile, read_metrics
 
 TENSORS = {"a": torch.arange(6.0).view(2, 3), "b": torch.ones(5, dtype=torch.bfloat16)}

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from wamkit.configs.errors import UserError
-from wamkit.pipeline.compile_cache import compile_cache
+from wamkit.pipeline.runtime.compile_cache import compile_cache
 
 CPU = torch.device("cpu")
 JOB = """
 import sys, torch
 from torch._dynamo.utils import counters
-from wamkit.pipeline.compile_cache import compile_cache
+from wamkit.pipeline.runtime.compile_cache import compile_cache
 from wamkit.pipeline.model.block import remade
 
 device = torch.device(sys.argv[1])

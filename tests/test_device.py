@@ -10,7 +10,7 @@ from support import wam
 THREADS = """
 import os, sys, time, torch
 from concurrent.futures import ThreadPoolExecutor
-from wamkit.pipeline.device import end_cpu_team
+from wamkit.pipeline.runtime.device import end_cpu_team
 from wamkit.pipeline.training.saver import _write
 
 def threads():

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from support import DATA
 
 from wamkit.checkpoints import folder
-from wamkit.checkpoints.export import export
+from wamkit.checkpoints.export import export_model
 from wamkit.checkpoints.folder import describe_model, read_model
 from wamkit.configs.errors import UserError
 from wamkit.configs.model import WAN
@@ -58,7 +58,7 @@ def stats(tmp_path):
 def test_export_casts_to_the_precision_of_training(tmp_path, monkeypatch, precision, dtype):
     monkeypatch.setattr(folder, "FILE_BYTES", 50_000)
     weights = make_run(tmp_path / "run", overrides=[f"train.precision={precision}"])
-    export(str(tmp_path / "run"), str(tmp_path / "model"))
+    export_model(str(tmp_path / "run"), str(tmp_path / "model"))
     files = list((tmp_path / "model").glob("model*.safetensors"))
     assert len(files) > 2
     got = {name: tensor for file in files for name, tensor in load_file(file).items()}
@@ -70,9 +70,9 @@ def test_a_folder_from_a_bucket_names_no_bucket_or_path(s3, tmp_path):
     private = ["data.shards=s3://secret/shards", "data.statistics=/secret/s.json", "model.init=secret/model"]
     private += ["prepare.encoders=/secret/wan", "data.cache_dir=/secret", "wandb.entity=secret"]
     weights = make_run(f"{s3}/secret", overrides=private, metrics=True)
-    export(f"{s3}/secret", f"{s3}/model")
+    export_model(f"{s3}/secret", f"{s3}/model")
     assert_same(read_model(f"{s3}/model").tensors(), weights)
-    export(f"{s3}/secret", str(tmp_path))
+    export_model(f"{s3}/secret", str(tmp_path))
     assert not [name for name, data in contents(tmp_path).items() if b"secret" in data or b"s3:" in data]
 
 

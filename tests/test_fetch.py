@@ -11,9 +11,9 @@ import s3fs
 import torch
 from made_shards import add_source, window
 
-from wamkit.configs import storage
-from wamkit.configs.data import Reading
-from wamkit.configs.errors import StoreAway, UserError
+from wamkit.configs.data import LoaderSettings
+from wamkit.configs.errors import StoreUnavailable, UserError
+from wamkit.configs.system import storage
 from wamkit.data_prep.shards import ShardSet, fetch
 from wamkit.data_prep.shards.verify import find_damage
 
@@ -70,7 +70,7 @@ def relay(s3, s3_server, monkeypatch):
 
 @pytest.fixture
 def opened(s3, tmp_path):
-    return lambda **values: ShardSet(s3, reading=Reading(cache_dir=str(tmp_path), **values))
+    return lambda **values: ShardSet(s3, reading=LoaderSettings(cache_dir=str(tmp_path), **values))
 
 
 def is_right(shards, row):
@@ -92,7 +92,7 @@ def test_spoiled_answers_are_asked_for_again(relay, opened):
 def test_a_store_that_stays_down_stops_the_run(relay, opened, monkeypatch):
     monkeypatch.setenv("WAM_STORE_PATIENCE", "0.3")
     relay.faults += ["slow down"] * 100
-    with pytest.raises(StoreAway, match=r"cannot read s3://.*\.tar"):
+    with pytest.raises(StoreUnavailable, match=r"cannot read s3://.*\.tar"):
         opened().window(0, 0)
 
 
@@ -128,7 +128,7 @@ def test_the_cache_is_bounded(s3, opened, tmp_path):
     fetcher = opened(cache_gb=0.002).fetcher
     for offset in range(100):
         piece = data[offset : offset + 100_000]
-        assert fetcher.read(fetch.Span("big", offset, len(piece), fetch.zlib.crc32(piece))) == piece
+        assert fetcher.read(fetch.ByteRange("big", offset, len(piece), fetch.zlib.crc32(piece))) == piece
     assert 0 < sum(path.stat().st_size for path in tmp_path.rglob("*.val")) <= 2e6
 
 
@@ -152,7 +152,7 @@ def test_damage_stops_reading_and_is_named(request, tmp_path, remote, harm, name
     data[13 if name == "windows.bin" else 550] ^= 1
     fs.rm_file(path) if harm == "remove" else fs.pipe_file(path, bytes(data if harm == "flip" else data[:20]))
 
-    shards = ShardSet(url, reading=Reading(cache_dir=str(tmp_path)))
+    shards = ShardSet(url, reading=LoaderSettings(cache_dir=str(tmp_path)))
     (found,) = find_damage(shards)
     assert f"{path} is damaged" in found
     with pytest.raises(UserError, match=f"{path} is damaged"):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from ranks import distance, job, launch, tensors_of
 
-from wamkit.checkpoints.export import export
+from wamkit.checkpoints.export import export_model
 from wamkit.checkpoints.folder import read_model
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
@@ -71,7 +71,7 @@ def test_checkpoints_and_the_model_are_those_of_bf16(runs):
         for run in ("zero-2", "bf16")
     )
     assert got == want
-    export(str(runs / "zero-2"), str(runs / "model"))
+    export_model(str(runs / "zero-2"), str(runs / "model"))
     assert read_model(str(runs / "model")).config.precision == "bf16"
     assert "fp8" in (runs / "model" / "README.md").read_text()
 

@@ -16,12 +16,12 @@ from support import DATA
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from wamkit.checkpoints import store
-from wamkit.checkpoints.wan import WanWeights
+from wamkit.checkpoints.formats.wan import WanWeights
 from wamkit.configs.load import load_settings
 from wamkit.launchers.cli import main
-from wamkit.launchers.local import run_processes
-from wamkit.launchers.placement import this_task
-from wamkit.pipeline.estimate import estimate
+from wamkit.launchers.local.placement import this_task
+from wamkit.launchers.local.processes import run_processes
+from wamkit.pipeline.runtime.plan import estimate
 from wamkit.pipeline.training.metrics import read_metrics
 
 pytestmark = pytest.mark.slow
@@ -49,7 +49,7 @@ def wan(tmp_path_factory):
 def test_it_steps_in_the_memory_that_was_planned(wan, tmp_path, layout):
     words = [f"data.shards={wan}/shards", f"model.init={wan}", f"run.dir={tmp_path}", "model.layers=2", layout]
     words += ["train.steps=2", "train.global_batch=2", "parallel.bucket=5000000", "launch.device=cpu"]
-    words += ["data.delta_actions=[]", "data.workers=0", "validation.windows=1", "model.action_steps=1"]
+    words += ["data.zero_pad_actions=[]", "data.workers=0", "validation.windows=1", "model.action_steps=1"]
     words += [f"prepare.encoders={wan}"]
     subprocess.run([sys.executable, __file__, *words], check=True)
 

@@ -12,10 +12,10 @@ from support import DATA
 from wamkit.configs.cluster import load_cluster
 from wamkit.configs.errors import UserError
 from wamkit.configs.settings import LaunchSettings, Settings
-from wamkit.launchers import job
 from wamkit.launchers.cli import main
-from wamkit.launchers.placement import this_task
-from wamkit.launchers.slurm import Chain, Stage
+from wamkit.launchers.local.placement import this_task
+from wamkit.launchers.slurm import job
+from wamkit.launchers.slurm.chain import Chain, Stage
 
 TRAIN = ["train", f"data.shards={DATA / 'shards_v1'}", "--dry-run"]
 
@@ -115,7 +115,7 @@ TEMPORARY = "aws_access_key_id = a\naws_secret_access_key = b\naws_session_token
 def test_keys_that_cannot_renew_are_named(
     cluster_file, tmp_path, monkeypatch, caplog, environment, credentials, out, named
 ):
-    from wamkit.launchers.stages import send
+    from wamkit.launchers.slurm.stages import send
 
     (tmp_path / "credentials").write_text(credentials)
     for name in [name for name in os.environ if re.search("^AWS_.*(KEY|TOKEN|PROFILE)", name)]:
@@ -141,15 +141,15 @@ def test_ranks_meet_on_the_first_node(monkeypatch, nodes, first):
 
 
 def test_a_busy_controller_is_asked_again_and_a_silent_one_is_not_waited_for(tmp_path, monkeypatch):
-    from wamkit.launchers import slurm_client
+    from wamkit.launchers.slurm import client as slurm_client
 
     busy_once = '[ -e "$0.asked" ] && echo done && exit; touch "$0.asked"; echo Socket timed out >&2; exit 1'
     for name, body in {"scontrol": busy_once, "squeue": "exec sleep 60"}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(slurm_client.call_patiently.retry, "sleep", lambda _: None)
-    assert slurm_client.call_patiently("scontrol", "requeue", "1") == "done\n"
+    monkeypatch.setattr(slurm_client.call_with_retries.retry, "sleep", lambda _: None)
+    assert slurm_client.call_with_retries("scontrol", "requeue", "1") == "done\n"
     with pytest.raises(UserError, match="timed out"):
         slurm_client.call("squeue", seconds=0.2)
 
@@ -161,7 +161,7 @@ def test_a_job_is_requeued_even_if_its_own_folder_is_on_the_disk_that_failed(tmp
     (tmp_path / "train.json").write_text(json.dumps(job.JobFile([[]], True, 10)._asdict()))
     for name, value in {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_JOB_ID": "7"}.items():
         monkeypatch.setenv(name, value)
-    start, requeued = job.Job(tmp_path / "train.json"), []
+    start, requeued = job.SlurmJob(tmp_path / "train.json"), []
     with monkeypatch.context() as patch:
         patch.setattr(start, "_run_command", lambda: 75)
         patch.setattr(job.requeue, "go_on", lambda script: requeued.append(script) or 75)

@@ -14,16 +14,17 @@ from made_shards import INPUTS, add_source, embedding, plan, window, write_text
 from servers import wait_for
 from torch.utils._pytree import tree_leaves
 
-from wamkit.configs import storage
 from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError
 from wamkit.configs.model import Architecture
-from wamkit.configs.signals import STOP_SIGNALS
+from wamkit.configs.system import storage
+from wamkit.configs.system.signals import STOP_SIGNALS
 from wamkit.data_prep import shards
 from wamkit.launchers.cli import main
-from wamkit.pipeline.data import Dataset, training_batches, validation_batches
+from wamkit.pipeline.data.batches import training_batches, validation_batches
+from wamkit.pipeline.data.dataset import TrainingData
+from wamkit.pipeline.data.normalization import Normalizer
 from wamkit.pipeline.model.flow import draw_noise
-from wamkit.pipeline.scaling import Scaler
 
 DEMOS = [("a", 40), ("b", 5), ("a", 9), ("c", 6)]
 CLIPS = [("d", 7), ("", 4)]
@@ -38,7 +39,7 @@ def url(tmp_path_factory):
 
 
 def batches(url, numbers, workers=0, **values):
-    data = Dataset(DataSettings(shards=str(url), workers=workers, **values), 3)
+    data = TrainingData(DataSettings(shards=str(url), workers=workers, **values), 3)
     return training_batches(data, data.scaling(), Architecture(), 3, numbers, pin=False)
 
 
@@ -56,9 +57,9 @@ def workers_of(process):
 
 
 def test_every_field_of_a_batch(url):
-    values = {"delta_actions": [2], "video_only": "c", "normalization": "meanstd"}
-    scaling = Dataset(DataSettings(shards=url, **values), 3).scaling()
-    action, state = Scaler(scaling.action, "meanstd"), Scaler(scaling.state, "meanstd")
+    values = {"zero_pad_actions": [2], "video_only": "c", "normalization": "meanstd"}
+    scaling = TrainingData(DataSettings(shards=url, **values), 3).scaling()
+    action, state = Normalizer(scaling.action, "meanstd"), Normalizer(scaling.state, "meanstd")
     before = torch.get_rng_state()
     ((batch, noise),) = batches(url, [range(71)], **values)
     assert torch.equal(before, torch.get_rng_state())
@@ -92,7 +93,7 @@ def test_samples_and_noise_do_not_depend_on_ranks_micro_batch_or_where_a_run_res
 
 def test_validation_is_fixed_and_apart_from_training(url):
     def validation(seed):
-        data = Dataset(DataSettings(shards=url, validation_share=0.1, split_seed=3), seed)
+        data = TrainingData(DataSettings(shards=url, validation_share=0.1, split_seed=3), seed)
         return next(validation_batches(data, data.scaling(), Architecture(), [range(data.validation_size)]))
 
     assert equal(validation(0), validation(1))
@@ -109,14 +110,14 @@ def test_a_nearly_constant_action_gives_bounded_targets(tmp_path, mode):
     shards.claim(url, {})
     write_text(url, source, ["a"])
     with shards.WindowWriter(url, source, 0) as part:
-        part.begin(shards.Episode(0, "0", "a"), 200, actions)
+        part.begin(shards.EpisodeRecord(0, "0", "a"), 200, actions)
         for frame in (0, 190):
             stored = window(0, 0, frame, 200, state=False)
             part.add(frame, "a", 0, stored | {"actions": torch.from_numpy(actions[:32])})
         part.close()()
     shards.commit(url, INPUTS.model_copy(update={"state_dim": 0}), [source])
     # A padded delta of 0 lies a thousand units from a value that never varies.
-    ((batch, _),) = batches(url, [range(2)], normalization=mode, delta_actions=[1])
+    ((batch, _),) = batches(url, [range(2)], normalization=mode, zero_pad_actions=[1])
     assert batch.actions.abs().max() <= 5 and not batch.actions[..., 2].any()
     assert batch.conditions.state.shape == (2, 0)
 
@@ -139,7 +140,7 @@ def test_workers_give_the_same_batches_and_end_with_the_generator(url):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="pinning needs CUDA")
 def test_workers_deliver_into_pinned_memory(url):
-    data = Dataset(DataSettings(shards=url, workers=1), 3)
+    data = TrainingData(DataSettings(shards=url, workers=1), 3)
     (pinned,) = training_batches(data, data.scaling(), Architecture(), 3, [range(8)], pin=True)
     assert all(tensor.is_pinned() for tensor in tree_leaves(pinned))
     assert equal(pinned, next(batches(url, [range(8)])))
@@ -166,10 +167,10 @@ TRAINER = """
 import signal, sys
 from wamkit.configs.data import DataSettings
 from wamkit.configs.model import Architecture
-from wamkit.configs.signals import STOP_SIGNALS
+from wamkit.configs.system.signals import STOP_SIGNALS
 from wamkit.pipeline.data import Dataset, training_batches
 
-data = Dataset(DataSettings(shards=sys.argv[1], workers=1), 0)
+data = TrainingData(DataSettings(shards=sys.argv[1], workers=1), 0)
 batches = training_batches(data, data.scaling(), Architecture(), 0, [range(16)] * 1000, False)
 for number in STOP_SIGNALS:
     signal.signal(number, lambda *_: None)

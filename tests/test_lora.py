@@ -8,7 +8,7 @@ from made_models import make_model
 from ranks import assert_agree, distance, job, launch, tensors_of
 
 from wamkit.checkpoints import store
-from wamkit.checkpoints.export import export
+from wamkit.checkpoints.export import export_model
 from wamkit.checkpoints.folder import read_model
 from wamkit.checkpoints.tensors import TensorFiles, write_tensors
 from wamkit.configs.errors import UserError
@@ -63,7 +63,7 @@ def test_it_trains_in_bf16_with_offload(runs):
 
 def test_the_merged_model_is_the_one_that_peft_ran(runs, tmp_path):
     folder, words = runs
-    export(str(folder / "plain"), str(tmp_path / "merged"))
+    export_model(str(folder / "plain"), str(tmp_path / "merged"))
     exported, run = read_model(tmp_path / "merged"), store.read_run(str(folder / "plain"))
     merged = load_weights(WorldActionModel.on_meta(run.spec), exported.tensors(), CPU, torch.float32, "merged")
     apart = dict(run.adapter.base(str(folder / "plain"))) | tensors_of(folder / "plain")
@@ -82,5 +82,5 @@ def test_an_adapter_on_another_base_is_refused(runs, tmp_path):
     file = str(run / "base" / "base-00000.safetensors")
     write_tensors(file, {name: tensor + 1 for name, tensor in TensorFiles([file]).items()})
     with pytest.raises(UserError, match="not the model that this adapter was trained on"):
-        export(str(run), str(tmp_path / "model"))
+        export_model(str(run), str(tmp_path / "model"))
     assert not (tmp_path / "model" / "config.json").exists()

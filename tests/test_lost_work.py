@@ -17,9 +17,9 @@ from support import DATA
 from wamkit.checkpoints import cleanup, lock, store
 from wamkit.checkpoints.folder import read_model
 from wamkit.checkpoints.lock import RunLock
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
+from wamkit.configs.system import storage
 from wamkit.launchers.cli import main
 from wamkit.pipeline.training.resume import plan_session
 
@@ -116,7 +116,7 @@ def test_the_refusal_of_other_settings_gives_the_words_that_undo_them(runs, word
         *words,
         f"run.dir={runs / 'stopped'}",
         "model.round_times=true",
-        "data.delta_actions=[1]",
+        "data.zero_pad_actions=[1]",
         "train.epochs=3",
     ]
     changed.remove("train.steps=4")

@@ -7,18 +7,18 @@ import torch
 from made_models import make_model, make_spec, random_weights
 from safetensors.torch import save_file
 
-from wamkit.checkpoints.wan import PREFIX
+from wamkit.checkpoints.formats.wan import PREFIX
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
 from wamkit.configs.model import WAN
 from wamkit.configs.spec import Encoders, ModelSpec
-from wamkit.pipeline.estimate import assumed_inputs
 from wamkit.pipeline.model.flow import draw_noise
 from wamkit.pipeline.model.initial import resize_weight
 from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.network import Context, WorldActionModel
 from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.model.weights import load_weights, stored_shapes, weight_table
+from wamkit.pipeline.runtime.plan import assumed_inputs
 from wamkit.pipeline.training.start import open_start
 
 CPU = torch.device("cpu")

@@ -9,7 +9,8 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
 
 from wamkit.checkpoints import store
 from wamkit.configs.load import load_settings
-from wamkit.pipeline.data import Dataset, training_batches
+from wamkit.pipeline.data.batches import training_batches
+from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import load_weights, stored_shapes, weight_table
@@ -49,7 +50,7 @@ def plain_loop(settings, spec, lr, beta1, beta2, weight_decay, clip, final_lr_sh
     ]
     schedule = SequentialLR(adam, phases, [WARM_UP])
     numbers = [range(first, first + BATCH) for first in range(0, STEPS * BATCH, BATCH)]
-    dataset, flow_loss, lines = Dataset(settings.data, seed), FlowLoss(spec.architecture), []
+    dataset, flow_loss, lines = TrainingData(settings.data, seed), FlowLoss(spec.architecture), []
     with closing(training_batches(dataset, spec.scaling, spec.architecture, seed, numbers, False, 1)) as batches:
         for batch, noise in batches:
             adam.zero_grad()

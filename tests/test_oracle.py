@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 from support import DATA
 
-from wamkit.checkpoints.released import read_released
+from wamkit.checkpoints.formats.fastwam import read_fastwam
 from wamkit.configs.model import Architecture
-from wamkit.pipeline.acting.chunk import Chunk, Given
+from wamkit.pipeline.inference.action_sampler import ActionSampler, PolicyInputs
 from wamkit.pipeline.model.batch import Batch, Conditions, Noise, pack_text
 from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.model.flow import LossWeight
@@ -42,7 +42,7 @@ def oracle_model(dtype=torch.float32, **settings):
         model = WorldActionModel(
             architecture, SHAPE["text_dim"], SHAPE["action_dim"], SHAPE["state_dim"], SHAPE["latent"][1:]
         )
-    return load_weights(model, read_released(FOLDER / "checkpoint.pt"), torch.device("cpu"), dtype, "the oracle")
+    return load_weights(model, read_fastwam(FOLDER / "checkpoint.pt"), torch.device("cpu"), dtype, "the oracle")
 
 
 def oracle_batch():
@@ -108,9 +108,11 @@ def as_in_validation(model, imagine):
 
 @torch.inference_mode()
 def as_in_a_policy(model, imagine):
-    chunk = Chunk(model, SHAPE["latent"][1:], SHAPE["text_len"])
+    chunk = ActionSampler(model, SHAPE["latent"][1:], SHAPE["text_len"])
     texts = [chunk.read(text[:length]) for text, length in zip(GIVEN["text"], GIVEN["text_length"], strict=True)]
-    given = Given(GIVEN["latents"][:, :, :1], GIVEN["state"], GIVEN["video_noise"][:, :, 1:], GIVEN["action_noise"])
+    given = PolicyInputs(
+        GIVEN["latents"][:, :, :1], GIVEN["state"], GIVEN["video_noise"][:, :, 1:], GIVEN["action_noise"]
+    )
     return chunk.run(given, texts, imagine)
 
 
@@ -130,7 +132,7 @@ def test_loss_weight():
 
 
 def test_action_expert_from_video_expert():
-    tensors = read_released(FOLDER / "checkpoint.pt")
+    tensors = read_fastwam(FOLDER / "checkpoint.pt")
     got = {
         name.removeprefix("mixtures.action."): resize_weight(tensors[name.replace(".action.", ".video.")], shape)
         for name, shape in stored_shapes(weight_table(oracle_model())).items()

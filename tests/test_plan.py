@@ -9,7 +9,7 @@ from wamkit.configs.load import load_settings
 from wamkit.configs.spec import ModelSpec
 from wamkit.launchers.cli import main
 from wamkit.pipeline.bench.counts import count_training
-from wamkit.pipeline.estimate import assumed_inputs, estimate
+from wamkit.pipeline.runtime.plan import assumed_inputs, estimate
 
 
 def test_the_papers_run_fits_eight_h100s(capsys):

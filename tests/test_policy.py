@@ -12,8 +12,8 @@ from wan_folders import TEXT_DIM, make_wan_encoders
 from wamkit.configs.errors import UserError
 from wamkit.data_prep.encoders import identify_encoders
 from wamkit.pipeline import Observation, Policy
-from wamkit.pipeline import policy as module
-from wamkit.pipeline.device import choose_device
+from wamkit.pipeline.inference import policy as module
+from wamkit.pipeline.runtime.device import choose_device
 
 SPEC = make_spec()
 GOOD = observe(SPEC)
@@ -25,7 +25,9 @@ def model(tmp_path_factory):
 
 
 def test_importing_the_package_loads_nothing():
-    code = "import sys, wamkit.pipeline.bench; assert not {'torch', 'wamkit.pipeline.policy'} & set(sys.modules)"
+    code = (
+        "import sys, wamkit.pipeline.bench; assert not {'torch', 'wamkit.pipeline.inference.policy'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

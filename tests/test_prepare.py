@@ -37,16 +37,16 @@ from servers import daemon, wait_for
 from support import DATA, WAM
 from wan_folders import make_wan_encoders
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
 from wamkit.configs.prepare import PrepareSettings
-from wamkit.configs.signals import INTERRUPTED
+from wamkit.configs.system import storage
+from wamkit.configs.system.signals import INTERRUPTED
 from wamkit.data_prep import windows as cutting
 from wamkit.data_prep.encoders import fetch_encoders, load_video_encoder
 from wamkit.data_prep.images import tile_images
 from wamkit.data_prep.prepare import check
-from wamkit.data_prep.sources import describe_source, fetch_source, find_datasets
+from wamkit.data_prep.sources import describe_source, fetch_source, find_sources
 from wamkit.data_prep.sources import folder as folders
 from wamkit.launchers.cli import main
 
@@ -202,7 +202,7 @@ def test_a_sources_own_settings_add_to_the_common_ones_also_when_saved_and_read_
         "tiny", ["prepare.stride=4", "prepare.task=a", "prepare.sources={demos: {task: b}}"]
     ).prepare
     for version in (settings, type(settings).model_validate_json(settings.model_dump_json())):
-        (dataset,) = find_datasets([str(demos)], version)
+        (dataset,) = find_sources([str(demos)], version)
         assert (dataset.settings.stride, dataset.settings.task) == (4, "b")
 
 
@@ -245,8 +245,8 @@ def test_no_source_is_named_after_its_bucket(s3):
     storage.locate(s3)[0].mkdir("private-lab")
     for url in ("s3://private-lab/train/a.mp4", f"{s3}/train/a.mp4"):
         storage.write_bytes(url, b"not opened")
-    assert [dataset.name for dataset in find_datasets(["s3://private-lab"], PrepareSettings())] == ["dataset"]
-    both = find_datasets(["s3://private-lab/train", f"{s3}/train"], PrepareSettings())
+    assert [dataset.name for dataset in find_sources(["s3://private-lab"], PrepareSettings())] == ["dataset"]
+    both = find_sources(["s3://private-lab/train", f"{s3}/train"], PrepareSettings())
     assert [dataset.name for dataset in both] == ["train", f"{s3.rpartition('/')[2]}/train"]
 
 

@@ -11,10 +11,10 @@ import pytest
 from made_models import make_model, make_run, make_spec, observe
 from stand_in_hub import READ, run_hub
 
-from wamkit.checkpoints.export import export
+from wamkit.checkpoints.export import export_model
 from wamkit.configs.errors import UserError
-from wamkit.configs.hub import download, is_folder
 from wamkit.configs.model import WAN
+from wamkit.configs.system.hub import download, is_folder
 from wamkit.data_prep.encoders import identify_encoders
 from wamkit.launchers.cli import main
 from wamkit.pipeline import Policy
@@ -147,7 +147,7 @@ def test_damaged_weights_are_not_published(hub, tmp_path):
 
 def test_a_model_in_a_bucket_is_published(s3, tmp_path):
     make_run(f"{s3}/run")
-    export(f"{s3}/run", f"{s3}/model")
+    export_model(f"{s3}/run", f"{s3}/model")
     with run_hub(tmp_path) as hub:
         assert hub.wam("publish", f"{s3}/model", "--repo", "lab/a")[0] == 0
         assert np.array_equal(hub.call(act, "lab/a"), act(f"{s3}/model"))

@@ -13,8 +13,8 @@ from wamkit.configs.serve import ServeSettings
 from wamkit.configs.spec import Statistics
 from wamkit.launchers.cli import main
 from wamkit.pipeline import Policy
-from wamkit.pipeline.replay import Actor, replay
-from wamkit.pipeline.serving.server import Server
+from wamkit.pipeline.inference.replay import Actor, replay
+from wamkit.pipeline.inference.server import Server
 
 COLOURS = str(DATA / "colours_v30")
 INFO = json.loads((DATA / "colours_v30/meta/info.json").read_text())

@@ -16,7 +16,7 @@ from wamkit.checkpoints.folder import read_model
 from wamkit.configs.serve import ServeSettings
 from wamkit.launchers.cli import main
 from wamkit.pipeline import Policy
-from wamkit.pipeline.serving.server import Server
+from wamkit.pipeline.inference.server import Server
 
 CAMERAS = {"head_camera": "cam_high", "left_camera": "cam_left_wrist", "right_camera": "cam_right_wrist"}
 MODULE = SimpleNamespace(**runpy.run_path(str(ROOT / "pipeline/simulators/wamkit_policy.py")))

@@ -19,9 +19,10 @@ from wamkit.configs.spec import HORIZON, Scaling, Statistics
 from wamkit.data_prep import shards
 from wamkit.launchers.cli import main
 from wamkit.pipeline import Policy
-from wamkit.pipeline.data import Dataset, training_batches
+from wamkit.pipeline.data.batches import training_batches
+from wamkit.pipeline.data.dataset import TrainingData
+from wamkit.pipeline.data.normalization import Normalizer
 from wamkit.pipeline.data.splits import assign_roles
-from wamkit.pipeline.scaling import Scaler
 from wamkit.pipeline.training.resume import plan_session
 
 
@@ -37,7 +38,7 @@ def store_episodes(folder, episodes):
     write_text(url, source, ["a"])
     with shards.WindowWriter(url, source, 0) as part:
         for number, actions in enumerate(np.float32(episode) for episode in episodes):
-            part.begin(shards.Episode(number, str(number), "a"), len(actions), actions, actions[:, 1:])
+            part.begin(shards.EpisodeRecord(number, str(number), "a"), len(actions), actions, actions[:, 1:])
             for frame, chunk in enumerate(chunks_of(actions)):
                 values = {"actions": torch.tensor(chunk), "state": torch.tensor(actions[frame, 1:])}
                 part.add(frame, "a", 0, window(0, number, frame, len(actions)) | values)
@@ -55,7 +56,7 @@ def rare(tmp_path_factory):
 
 def dataset(preset, url, *overrides):
     words = [f"data.shards={url}", "data.workers=0", "data.validation_share=0", *overrides]
-    return Dataset(load_settings(preset, words).data, 0)
+    return TrainingData(load_settings(preset, words).data, 0)
 
 
 def epoch(data, scaling):
@@ -67,7 +68,7 @@ def test_a_rare_action_is_trained_toward_its_true_value_and_a_constant_is_inert(
     data = dataset("aloha", rare)
     scaling = data.scaling()
     batch = epoch(data, scaling)
-    assert Scaler(scaling.action, "meanstd").restore(batch.actions)[..., 2].max() == pytest.approx(1)
+    assert Normalizer(scaling.action, "meanstd").unnormalize(batch.actions)[..., 2].max() == pytest.approx(1)
     assert batch.actions.abs().max() == pytest.approx(5) and batch.conditions.state.max() == pytest.approx(5)
     assert not batch.actions[..., 1].any() and not batch.conditions.state[:, 0].any()
     assert scaling.action.std[0] == pytest.approx(np.linspace(-1, 1, 100).std())
@@ -86,7 +87,7 @@ def test_given_statistics_clamp_no_target(rare, tmp_path):
 def test_the_papers_presets_clamp_and_say_so(rare):
     data = dataset("robotwin", rare)
     scaling = data.scaling()
-    assert Scaler(scaling.action, "meanstd").restore(epoch(data, scaling).actions)[..., 2].max() < 0.6
+    assert Normalizer(scaling.action, "meanstd").unnormalize(epoch(data, scaling).actions)[..., 2].max() < 0.6
     assert "clamped to ±5 after normalising: action[2] in 1 episodes, state[1] in 1 episodes" in data.describe()
 
 
@@ -201,5 +202,5 @@ def test_a_run_resumes_on_a_split_that_a_new_run_would_not_get(tmp_path):
     with patch("wamkit.pipeline.data.dataset.assign_roles", partial(assign_roles, format_1=True)):
         run = plan_session(settings).run
     assert plan_session(settings).run.data_fingerprint != run.data_fingerprint
-    store.commit(settings.run.dir, store.Manifest(run=run, progress=store.Progress(step=1), files={}))
+    store.commit(settings.run.dir, store.CheckpointManifest(run=run, progress=store.Progress(step=1), files={}))
     assert plan_session(settings).run.data_fingerprint == run.data_fingerprint

@@ -27,12 +27,12 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.serve import ServeSettings
 from wamkit.launchers.cli import main
 from wamkit.pipeline import Policy
+from wamkit.pipeline.inference import wire
+from wamkit.pipeline.inference.batcher import Batcher
+from wamkit.pipeline.inference.client import RemotePolicy
+from wamkit.pipeline.inference.presets import ClientAdapter, picture_box
+from wamkit.pipeline.inference.server import Server
 from wamkit.pipeline.model.sampler import denoise
-from wamkit.pipeline.serving import wire
-from wamkit.pipeline.serving.batcher import Batcher
-from wamkit.pipeline.serving.client import RemotePolicy
-from wamkit.pipeline.serving.presets import Adapter, picture_box
-from wamkit.pipeline.serving.server import Server
 
 CAMERAS = ["observation.images.image", "observation.images.wrist_image"]
 SPEC = make_spec(CAMERAS, action_steps=1)
@@ -174,7 +174,7 @@ def test_a_fault_in_the_model_reaches_only_the_client_that_met_it(policy):
 def test_a_prompt_that_the_encoder_fails_on_spoils_no_other_in_its_batch(policy):
     embed = policy.text.embed
     policy.text.embed = lambda texts: 1 / 0 if texts == ["bad"] else embed(texts)
-    batcher = Batcher(policy, Adapter(SPEC, ServeSettings()))
+    batcher = Batcher(policy, ClientAdapter(SPEC, ServeSettings()))
     bad, good = (batcher.submit(wire.pack(request)) for request in (REQUEST | {"prompt": "bad"}, REQUEST))
     with batcher.running():
         assert np.array_equal(good.result(30)["actions"], policy.act(**GOOD))
@@ -184,7 +184,7 @@ def test_a_prompt_that_the_encoder_fails_on_spoils_no_other_in_its_batch(policy)
 def test_a_new_instruction_holds_up_no_other_robot(policy):
     want, embed, go = policy.act(**GOOD), policy.text.embed, threading.Event()
     policy.text.embed = lambda texts: (texts != ["new"] or go.wait(30)) and embed(texts)
-    batcher = Batcher(policy, Adapter(SPEC, ServeSettings()))
+    batcher = Batcher(policy, ClientAdapter(SPEC, ServeSettings()))
     new, known = (batcher.submit(wire.pack(request)) for request in (REQUEST | {"prompt": "new"}, REQUEST))
     with batcher.running():
         assert np.array_equal(known.result(20)["actions"], want) and not new.done()
@@ -216,7 +216,7 @@ def test_a_red_frame_gives_the_same_latent_through_prepare_the_policy_and_the_se
 
     def latent(act):
         """That which the sampler is given."""
-        with patch("wamkit.pipeline.acting.chunk.denoise", wraps=denoise) as sampler:
+        with patch("wamkit.pipeline.inference.action_sampler.denoise", wraps=denoise) as sampler:
             act({"cam_high": red}, state, "go")
         return sampler.call_args.args[3][0].to(prepared.dtype)
 
@@ -265,25 +265,25 @@ def test_the_key_is_checked(policy, monkeypatch):
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "robot.invalid"])
 def test_any_address_but_loopback_needs_a_key(model, capsys, monkeypatch, host):
     monkeypatch.setenv("WAM_API_KEY", "")
-    monkeypatch.setattr("wamkit.pipeline.serving.server._bind", lambda *_: pytest.fail("it would have listened"))
+    monkeypatch.setattr("wamkit.pipeline.inference.server._bind", lambda *_: pytest.fail("it would have listened"))
     assert main(["serve", str(model), "--host", host]) == 1
     assert "set WAM_API_KEY" in capsys.readouterr().err
 
 
 def test_a_preset_refuses_another_robot_and_never_guesses_a_camera():
     with pytest.raises(UserError, match="14 action and 14 state values, and this model has 7 and 8"):
-        Adapter(SPEC, ServeSettings(preset="aloha"))
+        ClientAdapter(SPEC, ServeSettings(preset="aloha"))
     spec = make_spec(["hand", "image"])
     with pytest.raises(UserError, match="--cameras must give"):
-        Adapter(spec, ServeSettings(preset="libero"))
-    adapter = Adapter(spec, ServeSettings(preset="libero", cameras="wrist_image,image"))
+        ClientAdapter(spec, ServeSettings(preset="libero"))
+    adapter = ClientAdapter(spec, ServeSettings(preset="libero", cameras="wrist_image,image"))
     front, wrist = GOOD["images"].values()
     images = adapter.observation({"observation/image": front, "observation/wrist_image": wrist, "prompt": ""}).images
     assert images["hand"] is wrist and images["image"] is front
 
 
 def test_the_libero_preset_ignores_other_cameras_and_no_other_key():
-    adapter, frame = Adapter(SPEC, ServeSettings(preset="libero")), GOOD["images"][CAMERAS[0]]
+    adapter, frame = ClientAdapter(SPEC, ServeSettings(preset="libero")), GOOD["images"][CAMERAS[0]]
     message = {f"observation/{name}": frame for name in ("image", "wrist_image", "side_image")} | {"prompt": "go"}
     assert list(adapter.observation(message).images) == CAMERAS
     with pytest.raises(UserError, match="unknown key `num_steps`"):
@@ -291,14 +291,14 @@ def test_the_libero_preset_ignores_other_cameras_and_no_other_key():
 
 
 def test_alohas_options_need_its_preset(model, capsys, monkeypatch):
-    monkeypatch.setattr("wamkit.pipeline.serving.server._bind", lambda *_: pytest.fail("it would have listened"))
+    monkeypatch.setattr("wamkit.pipeline.inference.server._bind", lambda *_: pytest.fail("it would have listened"))
     assert main(["serve", str(model), "--camera-size", "720", "1280"]) == 1
     assert "are for --preset aloha" in capsys.readouterr().err
 
 
 def test_torch_noise_is_that_of_the_released_evaluation(policy):
     with serving(policy) as url, closing(RemotePolicy(url)) as remote:
-        with patch("wamkit.pipeline.acting.chunk.denoise", wraps=denoise) as sampler:
+        with patch("wamkit.pipeline.inference.action_sampler.denoise", wraps=denoise) as sampler:
             remote.infer(REQUEST | {"seed": 42, "noise": "torch"})
         video, action = sampler.call_args.args[4:6]
     assert torch.equal(video, torch.randn(1, 48, 3, 2, 4, generator=torch.Generator().manual_seed(42))[:, :, 1:])
@@ -321,7 +321,7 @@ def test_only_the_bars_that_the_aloha_client_added_are_cut(tmp_path, size):
 
 @pytest.mark.parametrize(("size", "warnings"), [((480, 640), 0), ((720, 1280), 1), ((640, 480), 1)])
 def test_bars_that_remain_are_reported_once(caplog, size, warnings):
-    adapter = Adapter(make_spec(["cam_high"], 14, 14), ServeSettings(preset="aloha", prompt="go"))
+    adapter = ClientAdapter(make_spec(["cam_high"], 14, 14), ServeSettings(preset="aloha", prompt="go"))
     padded = np.zeros((224, 224, 3), np.uint8)
     padded[picture_box(size, (224, 224))] = 200
     for _ in range(2):

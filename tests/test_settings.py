@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wamkit.configs import storage
 from wamkit.configs.cluster import load_cluster
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import PRESETS, load_settings
+from wamkit.configs.system import storage
 from wamkit.pipeline.training.schedule import Batching, SampleNumbers, learning_rate, plan_batches, zero_stage
 
 

@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_shards import INPUTS, add_source, embedding, plan, window, write_stretch, write_text
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
+from wamkit.configs.system import storage
 from wamkit.data_prep import shards
-from wamkit.data_prep.shards import Episode, Part, ShardSet, WindowWriter, moments
-from wamkit.data_prep.shards.staging import Stage
+from wamkit.data_prep.shards import EpisodeRecord, Part, ShardSet, WindowWriter, moments
+from wamkit.data_prep.shards.staging import StagingArea
 from wamkit.data_prep.shards.verify import find_damage
 
 EPISODES = [("öffne", 5), ("关上", 40), ("öffne", 1), ("push", 7), ("push", 3)]
@@ -62,7 +62,7 @@ def test_the_bytes_are_the_same_on_disk_and_on_s3(tmp_path, s3):
 @pytest.mark.parametrize("dies_at", range(15))
 def test_a_job_that_dies_at_any_write_and_is_run_again_leaves_the_same_files(tmp_path, monkeypatch, dies_at):
     add_source(tmp_path / "clean", "demos", EPISODES)
-    publish, count = Stage.publish, iter(range(100))
+    publish, count = StagingArea.publish, iter(range(100))
 
     def dying(*args):
         if next(count) == dies_at:
@@ -70,8 +70,8 @@ def test_a_job_that_dies_at_any_write_and_is_run_again_leaves_the_same_files(tmp
         publish(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Stage, "publish", dying)
-        patch.setattr(Stage, "close", lambda _: None)  # a killed process does not tidy up
+        patch.setattr(StagingArea, "publish", dying)
+        patch.setattr(StagingArea, "close", lambda _: None)  # a killed process does not tidy up
         add_source(tmp_path / "out", "demos", EPISODES)
     assert shards.latest(str(tmp_path / "out")) is None
     add_source(tmp_path / "out", "demos", EPISODES)
@@ -82,7 +82,7 @@ def test_a_killed_upload_is_cleared_away_and_one_to_other_shards_is_not(tmp_path
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     add_source(f"{s3}/first", "demos", EPISODES)
     key = shards.latest(f"{s3}/first").sources[0].source.key
-    killed, working = Stage(f"{s3}/out/", key), Stage(f"{s3}/other", key)
+    killed, working = StagingArea(f"{s3}/out/", key), StagingArea(f"{s3}/other", key)
     (killed.folder / "tar").write_text("half")
     add_source(f"{s3}/out", "demos", EPISODES)
     assert list(tmp_path.iterdir()) == [working.folder]
@@ -93,10 +93,10 @@ def test_only_finished_parts_count(tmp_path):
     shards.claim(url, {})
     write_text(url, source, ["a"])
     with WindowWriter(url, source, 1) as part:
-        write_stretch(part, Episode(1, "1", "a"), 4)
+        write_stretch(part, EpisodeRecord(1, "1", "a"), 4)
         upload = part.close()
     with pytest.raises(ZeroDivisionError), WindowWriter(url, source, 2) as part:
-        write_stretch(part, Episode(2, "2", "a"), 4)
+        write_stretch(part, EpisodeRecord(2, "2", "a"), 4)
         raise ZeroDivisionError
     assert len(shards.missing_parts(url, source)) == 3
     upload()
@@ -124,7 +124,7 @@ def test_adding_a_source_changes_nothing_that_is_there(tmp_path):
 
 def test_stretches_are_joined_and_a_skipped_episode_leaves_the_index(tmp_path):
     url, source = str(tmp_path), plan("demos", 4)
-    long, bad, short = Episode(0, "long", "a"), Episode(3, "bad", "b"), Episode(7, "short", "a")
+    long, bad, short = EpisodeRecord(0, "long", "a"), EpisodeRecord(3, "bad", "b"), EpisodeRecord(7, "short", "a")
     shards.claim(url, {})
     write_text(url, source, ["a"])
     stretches = [[(long, 10, range(6))], [(long, 10, range(6, 10)), (bad, 9, range(4))], [(bad, 9, range(4, 6))]]
@@ -148,10 +148,10 @@ def test_stretches_are_joined_and_a_skipped_episode_leaves_the_index(tmp_path):
 
 def test_a_skip_takes_back_the_windows_just_written(tmp_path):
     with WindowWriter(str(tmp_path), plan("demos", 1), 0) as part:
-        write_stretch(part, Episode(0, "0", "a"), 1)
-        write_stretch(part, Episode(1, "1", "a"), 9)
-        part.skip(Episode(1, "1", "a"), "cut short")
-        write_stretch(part, Episode(2, "2", "a"), 1)
+        write_stretch(part, EpisodeRecord(0, "0", "a"), 1)
+        write_stretch(part, EpisodeRecord(1, "1", "a"), 9)
+        part.skip(EpisodeRecord(1, "1", "a"), "cut short")
+        write_stretch(part, EpisodeRecord(2, "2", "a"), 1)
         part.close()()
     with tarfile.open(next(tmp_path.glob("shards/*/*.tar"))) as tar:
         assert [json.load(tar.extractfile(m))["episode"] for m in tar if m.name.endswith(".json")] == [0, 2]
@@ -181,7 +181,7 @@ def test_other_settings_content_and_sizes_are_refused(tmp_path):
     other = plan("other", 1)
     write_text(url, other, ["a"])
     with WindowWriter(url, other, 0) as part:
-        write_stretch(part, Episode(0, "0", "a"), 1)
+        write_stretch(part, EpisodeRecord(0, "0", "a"), 1)
         part.close()()
     with pytest.raises(UserError, match="action_dim: 3 there, 7 now"):
         shards.commit(url, INPUTS.model_copy(update={"action_dim": 7}), [other])

@@ -22,10 +22,10 @@ from support import DATA, WAM, wam
 
 from wamkit.checkpoints import store
 from wamkit.checkpoints.folder import read_model
-from wamkit.configs import storage
 from wamkit.configs.cluster import load_cluster
 from wamkit.configs.settings import Settings
-from wamkit.launchers.slurm import Chain, Stage
+from wamkit.configs.system import storage
+from wamkit.launchers.slurm.chain import Chain, Stage
 from wamkit.pipeline.training.metrics import read_metrics
 
 SIZES = ["prepare.tile_height=32", "prepare.tile_width=32", "prepare.text_len=12"]
@@ -301,7 +301,7 @@ def test_slurm_takes_each_jobs_own_request(tmp_path):
 def test_a_shell_of_several_tasks_trains_alone_and_an_srun_typed_in_it_does_not(tmp_path):
     (tmp_path / "place.py").write_text(
         "from wamkit.configs.settings import LaunchSettings\n"
-        "from wamkit.launchers.placement import this_task\n"
+        "from wamkit.launchers.local.placement import this_task\n"
         "with this_task(LaunchSettings(device='cpu')) as task:\n"
         "    print(f'task {task.number} of {task.tasks}')\n"
     )

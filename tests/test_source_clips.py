@@ -19,8 +19,8 @@ from made_sources import (
 from PIL import Image
 from support import DATA
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
+from wamkit.configs.system import storage
 
 RED, GREEN, BLUE = (220, 30, 30), (30, 220, 30), (30, 30, 220)
 

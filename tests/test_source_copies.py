@@ -23,7 +23,7 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
 from wamkit.data_prep import prepare as steps
 from wamkit.data_prep import shards
-from wamkit.data_prep.shards.staging import Stage
+from wamkit.data_prep.shards.staging import StagingArea
 from wamkit.data_prep.shards.verify import find_damage
 from wamkit.data_prep.worker import run_jobs
 
@@ -98,14 +98,14 @@ def test_of_two_jobs_with_one_source_name_the_later_is_refused(tmp_path, out, le
 
 def test_a_slow_job_does_not_hide_the_source_of_a_quick_one(tmp_path, out, monkeypatch):
     slow, quick = (encode(plan_of(write_lerobot(tmp_path / name, [len(name)]), out)) for name in ("slow", "quick"))
-    publish, waiting = Stage.publish, [quick]
+    publish, waiting = StagingArea.publish, [quick]
 
     def overtaken(stage, name, path, *more):
         if path == "manifest.json" and waiting:
             steps.finish(waiting.pop())
         publish(stage, name, path, *more)
 
-    monkeypatch.setattr(Stage, "publish", overtaken)
+    monkeypatch.setattr(StagingArea, "publish", overtaken)
     steps.finish(slow)
     assert [stored.source.name for stored in shards.latest(str(out)).sources] == ["slow", "quick"]
 

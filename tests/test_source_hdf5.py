@@ -10,8 +10,8 @@ import pytest
 from made_sources import TOLERANCE, cut_short, pictures, plain, run, windows, write_video
 from PIL import Image
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
+from wamkit.configs.system import storage
 
 RED, DARK = (220, 30, 30), (20, 20, 20)
 LENGTH = 6

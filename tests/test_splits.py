@@ -15,7 +15,7 @@ from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import PRESETS, load_settings
 from wamkit.data_prep.shards import ShardSet
-from wamkit.pipeline.data import Dataset
+from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.data.order import Order, permute
 
 KITCHEN = [("open", 3)] * 10 + [("close", 4)] * 10 + [("lonely", 5)]  # 75 windows
@@ -33,7 +33,7 @@ def url(tmp_path_factory):
 
 
 def dataset(url, seed=0, version=None, **values):
-    return Dataset(DataSettings(shards=str(url), **values), seed, version)
+    return TrainingData(DataSettings(shards=str(url), **values), seed, version)
 
 
 def seen(data, epoch=0, pools=None):
@@ -188,7 +188,7 @@ def test_the_fingerprint_follows_content_and_selection_but_not_place(url, tmp_pa
         ({"held_out": "table", "video_only": "table"}, "cannot be in both"),
         ({"video_only": "kitchen,stack"}, "no windows with actions"),
         ({"video_share": 0.3, "held_out": "clips"}, "no video without actions"),
-        ({"delta_actions": [3]}, "actions have 3 values"),
+        ({"zero_pad_actions": [3]}, "actions have 3 values"),
         ({"weights": {"table": 2}, "held_out": "table"}, "names table, of which nothing is trained on"),
         ({"video_only": "table", "video_share": 0}, "leaves out all of data.video_only"),
         ({"cache_gb": 1}, "is for remote shards"),
@@ -209,7 +209,7 @@ def test_shards_without_demos_are_refused(tmp_path):
 
 
 def uses(preset, url, *overrides):
-    data = Dataset(load_settings(preset, [f"data.shards={url}", "data.delta_actions=[]", *overrides]).data, 0)
+    data = TrainingData(load_settings(preset, [f"data.shards={url}", "data.zero_pad_actions=[]", *overrides]).data, 0)
     samples = seen(data)
     return [episodes(s for s in samples if s[3] == has_actions) for has_actions in (True, False)]
 
@@ -264,9 +264,9 @@ def test_episodes_that_each_have_their_own_instruction_give_validation_episodes(
     data = dataset(tmp_path, validation_share=0.2)
     held = episodes(seen(data, pools=data.validation))
     assert len(held) == 4 and not held & episodes(seen(data))
-    assert Dataset(data.settings, 0, 1, data.fingerprint).validation_size == 8
+    assert TrainingData(data.settings, 0, 1, data.fingerprint).validation_size == 8
     # As the release that stored format version 1 split it: only the task with two episodes gave one.
-    begun = Dataset(data.settings, 0, 1, "b57811918b086d6d")
+    begun = TrainingData(data.settings, 0, 1, "b57811918b086d6d")
     assert (begun.fingerprint, begun.validation_size) == ("b57811918b086d6d", 2)
 
 

@@ -10,8 +10,8 @@ import s3fs
 from flaky_store import EXPIRED, UNAVAILABLE, flaky_store
 from support import DATA, WAM
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
+from wamkit.configs.system import storage
 from wamkit.launchers.cli import main
 
 CALLS = {

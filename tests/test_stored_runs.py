@@ -11,7 +11,7 @@ from made_models import observe
 from support import DATA
 
 from wamkit.checkpoints import store
-from wamkit.checkpoints.export import export
+from wamkit.checkpoints.export import export_model
 from wamkit.checkpoints.folder import read_model
 from wamkit.configs.load import load_settings
 from wamkit.pipeline import Policy
@@ -30,7 +30,7 @@ def test_the_run_would_resume(tmp_path):
 
 
 def test_the_run_exports_to_the_same_model(tmp_path):
-    export(str(RUN), str(tmp_path / "model"))
+    export_model(str(RUN), str(tmp_path / "model"))
     new, old = read_model(tmp_path / "model"), read_model(MODEL)
     assert new.spec == old.spec
     torch.testing.assert_close(dict(new.tensors()), dict(old.tensors()), rtol=0, atol=0)

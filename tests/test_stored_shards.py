@@ -16,7 +16,8 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.model import Architecture
 from wamkit.data_prep import shards
 from wamkit.data_prep.shards.verify import find_damage
-from wamkit.pipeline.data import Dataset, training_batches
+from wamkit.pipeline.data.batches import training_batches
+from wamkit.pipeline.data.dataset import TrainingData
 
 STORED = str(DATA / "shards_v1")
 
@@ -39,7 +40,7 @@ def test_they_hold_what_they_did():
     ("version", "windows", "fingerprint"), [(1, 18, "fd08645a41e9c20f"), (2, 21, "38ac7022d83370af")]
 )
 def test_a_run_on_either_version_would_resume(version, windows, fingerprint):
-    data = Dataset(DataSettings(shards=STORED, workers=0), 0, version)
+    data = TrainingData(DataSettings(shards=STORED, workers=0), 0, version)
     assert (data.epoch_size, data.fingerprint) == (windows, fingerprint)
     assert data.scaling().action.max[3:] == (5, 60)
     ((batch, _),) = training_batches(data, data.scaling(), Architecture(), 0, [range(windows)], pin=False)
@@ -61,7 +62,7 @@ def test_they_finish_when_half_prepared_and_a_run_keeps_its_fingerprint(tmp_path
     written = tar.stat().st_ino
     run(DATA / "colours_v21", out, "prepare.stride=16")
     assert tar.stat().st_ino == written
-    assert Dataset(DataSettings(shards=str(out), workers=0), 0).fingerprint == "fd08645a41e9c20f"
+    assert TrainingData(DataSettings(shards=str(out), workers=0), 0).fingerprint == "fd08645a41e9c20f"
 
 
 def test_they_take_a_source_with_names(tmp_path):
@@ -72,4 +73,4 @@ def test_they_take_a_source_with_names(tmp_path):
         run([DATA / "colours_v21", more], out, "prepare.stride=16")
     manifest = run(more, out, "prepare.stride=16", "prepare.swap_red_blue=true", "prepare.name=bgr").manifest
     assert (manifest.version, manifest.inputs.action_names) == (3, tuple("rgbef"))
-    assert Dataset(DataSettings(shards=str(out), workers=0), 0, 2).fingerprint == "38ac7022d83370af"
+    assert TrainingData(DataSettings(shards=str(out), workers=0), 0, 2).fingerprint == "38ac7022d83370af"

@@ -18,9 +18,9 @@ from support import WAM, wam
 
 from wamkit.checkpoints.folder import read_model
 from wamkit.checkpoints.store import committed_steps, write_run
-from wamkit.configs import storage
 from wamkit.configs.load import load_settings
 from wamkit.configs.study import load_study
+from wamkit.configs.system import storage
 from wamkit.launchers.cli import main
 from wamkit.pipeline.study.folder import StudyFolder
 from wamkit.pipeline.study.plan import plan_study, read_plan

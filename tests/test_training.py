@@ -231,7 +231,9 @@ def test_a_dry_run_prints_the_chain_and_writes_nothing(tmp_path, capsys):
 def test_offline_nodes_need_their_downloads_before_queueing(tmp_path, small_shards):
     words = ["train", f"--cluster={cluster_file(tmp_path, offline=True)}", f"data.shards={small_shards}"]
     environment = os.environ | {"HF_HOME": str(tmp_path / "hub")}
-    refused = wam(*words, "--config=libero", f"run.dir={tmp_path}/r", "data.delta_actions=0", status=1, env=environment)
+    refused = wam(
+        *words, "--config=libero", f"run.dir={tmp_path}/r", "data.zero_pad_actions=0", status=1, env=environment
+    )
     assert "wam fetch" in refused.stderr
 
 

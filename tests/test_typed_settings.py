@@ -11,8 +11,8 @@ from support import DATA
 from wamkit.configs.cluster import load_cluster
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import PRESETS, load_settings
-from wamkit.configs.signals import on_stop_signal
 from wamkit.configs.study import load_study
+from wamkit.configs.system.signals import on_stop_signal
 from wamkit.launchers.cli import main
 from wamkit.pipeline.study.plan import plan_study, read_plan, shared_settings, write_plan
 

@@ -6,7 +6,7 @@ import torch
 from made_models import make_spec, observe, random_weights
 from ranks import assert_agree, distance, job, launch, tensors_of
 
-from wamkit.checkpoints.export import export
+from wamkit.checkpoints.export import export_model
 from wamkit.checkpoints.folder import read_model
 from wamkit.pipeline import Policy
 from wamkit.pipeline.model.loss import FlowLoss
@@ -95,7 +95,7 @@ def runs(tmp_path_factory, small_run):
     ]
     launch(2, jobs)
     for name in (*VARIANTS, "noise"):
-        export(str(folder / name), str(folder / f"{name}-model"))
+        export_model(str(folder / name), str(folder / f"{name}-model"))
     return folder
 
 

@@ -7,7 +7,7 @@ data:
   protocol: paper
   normalization: minmax
   statistics: all
-  delta_actions: [0, 1, 2, 3, 4, 5]
+  zero_pad_actions: [0, 1, 2, 3, 4, 5]
 model:
   round_times: true
 train:

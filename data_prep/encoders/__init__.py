@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 
 from wamkit.configs.errors import UserError
-from wamkit.configs.hub import is_folder
 from wamkit.configs.model import WAN
 from wamkit.configs.spec import LATENT_CHANNELS, Encoders, Inputs
+from wamkit.configs.system.hub import is_folder
 from wamkit.data_prep.encoders.base import TextEncoder, VideoEncoder
 from wamkit.data_prep.encoders.tiny import TEXT_DIM, HashedWords, TinyCodec
 from wamkit.data_prep.encoders.weights import find_weights, hash_weights, read_config

@@ -8,9 +8,9 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from wamkit.configs import hub, storage
 from wamkit.configs.errors import UserError
 from wamkit.configs.model import WAN
+from wamkit.configs.system import hub, storage
 
 PARTS = ("vae", "text_encoder", "tokenizer")
 UMT5_WIDTH = 4096

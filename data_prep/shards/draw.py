@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from PIL import Image, ImageDraw
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
 from wamkit.configs.spec import FRAME_STRIDE
+from wamkit.configs.system import storage
 from wamkit.data_prep.encoders import load_video_encoder
 from wamkit.data_prep.shards.reader import ShardSet
 

@@ -17,11 +17,11 @@ import tenacity
 from diskcache import FanoutCache
 from filelock import FileLock
 
-from wamkit.configs import storage
-from wamkit.configs.data import Reading
-from wamkit.configs.errors import Damaged, StorageError, StoreAway, UserError
-from wamkit.configs.machine import private_folder
-from wamkit.configs.retry import http_status, patiently
+from wamkit.configs.data import LoaderSettings
+from wamkit.configs.errors import CorruptFile, StorageError, StoreUnavailable, UserError
+from wamkit.configs.system import storage
+from wamkit.configs.system.machine import private_folder
+from wamkit.configs.system.retry import http_status, with_retries
 from wamkit.data_prep.shards.layout import Checksum
 
 log = logging.getLogger(__name__)
@@ -31,18 +31,18 @@ BLOCK = 4 << 20
 BLOCKS_AT_ONCE = 8
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     path: str  # within the shard set
     offset: int
     size: int
     crc: int | None
 
 
-def _checked(span: Span, data: bytes) -> bytes:
+def _checked(span: ByteRange, data: bytes) -> bytes:
     if len(data) != span.size:
-        raise Damaged(f"it ends before byte {span.offset + span.size}")
+        raise CorruptFile(f"it ends before byte {span.offset + span.size}")
     if span.crc is not None and zlib.crc32(data) != span.crc:
-        raise Damaged(f"the checksum of bytes {span.offset} to {span.offset + span.size} is wrong")
+        raise CorruptFile(f"the checksum of bytes {span.offset} to {span.offset + span.size} is wrong")
     return data
 
 
@@ -52,7 +52,7 @@ def _note_retry(state: tenacity.RetryCallState) -> None:
 
 
 class Fetcher:
-    def __init__(self, url: str, reading: Reading) -> None:
+    def __init__(self, url: str, reading: LoaderSettings) -> None:
         self._url, self._reading, self._local = url, reading, storage.is_local(url)
         self._fs, self._root = storage.locate(url, reading.concurrency)
         # In the training process, threads would cost more than a local read takes.
@@ -61,14 +61,14 @@ class Fetcher:
         if reading.cache_gb and not self._local:
             self._cache = FanoutCache(self._folder() / "ranges", shards=4, size_limit=reading.cache_gb * 1e9)
 
-    def submit(self, span: Span) -> Future[bytes]:
+    def submit(self, span: ByteRange) -> Future[bytes]:
         if self._pool:
             return self._pool.submit(self.read, span)
         done: Future[bytes] = Future()
         done.set_result(self.read(span))
         return done
 
-    def read(self, span: Span) -> bytes:
+    def read(self, span: ByteRange) -> bytes:
         if self._cache is None or span.crc is None:
             return self._fetch(span)
         key = ":".join(map(str, span))
@@ -80,11 +80,11 @@ class Fetcher:
         return bytes(data)
 
     def read_file(self, path: str, checksum: Checksum) -> bytes:
-        return self._fetch(Span(path, 0, checksum.size, checksum.crc))
+        return self._fetch(ByteRange(path, 0, checksum.size, checksum.crc))
 
     def blocks(self, path: str, checksum: Checksum) -> Iterator[bytes]:
         """A large file, piece by piece. It is known to be right only once the last has been taken."""
-        spans = [Span(path, at, min(BLOCK, checksum.size - at), None) for at in range(0, checksum.size, BLOCK)]
+        spans = [ByteRange(path, at, min(BLOCK, checksum.size - at), None) for at in range(0, checksum.size, BLOCK)]
         crc = 0
         with ThreadPoolExecutor(BLOCKS_AT_ONCE) as pool:
             for start in range(0, len(spans), BLOCKS_AT_ONCE):
@@ -109,7 +109,7 @@ class Fetcher:
                     with storage.writing(str(copy)) as draft, draft.open("wb") as file:
                         file.writelines(self.blocks(path, checksum))
                 except StorageError as error:
-                    if isinstance(error, StoreAway) or str(copy) not in str(error):
+                    if isinstance(error, StoreUnavailable) or str(copy) not in str(error):
                         raise
                     raise UserError(f"cannot keep the index in {copy.parent}; set data.cache_dir ({error})") from None
         return copy
@@ -125,35 +125,35 @@ class Fetcher:
         except PermissionError as error:
             raise UserError(f"{error}; remove it, or set data.cache_dir") from None
 
-    def _fetch(self, span: Span) -> bytes:
+    def _fetch(self, span: ByteRange) -> bytes:
         try:
             return self._read_once(span) if self._local else self._read_remote(span)
-        except Damaged as error:
+        except CorruptFile as error:
             raise self._damaged(span.path, str(error)) from None
         except FileNotFoundError:
             raise self._damaged(span.path, "it is missing") from None
 
     @tenacity.retry(
-        retry=tenacity.retry_if_exception_type(Damaged),
+        retry=tenacity.retry_if_exception_type(CorruptFile),
         stop=tenacity.stop_after_attempt(DAMAGED_TRIES),
         before_sleep=_note_retry,
         reraise=True,
     )
-    def _read_remote(self, span: Span) -> bytes:
+    def _read_remote(self, span: ByteRange) -> bytes:
         return self._read_once(span)
 
-    def _read_once(self, span: Span) -> bytes:
+    def _read_once(self, span: ByteRange) -> bytes:
         read = partial(self._pread if self._local else self._request, span)
-        return _checked(span, patiently("read", f"{self._url}/{span.path}", read))
+        return _checked(span, with_retries("read", f"{self._url}/{span.path}", read))
 
-    def _pread(self, span: Span) -> bytes:
+    def _pread(self, span: ByteRange) -> bytes:
         descriptor = os.open(f"{self._root}/{span.path}", os.O_RDONLY)
         try:
             return os.pread(descriptor, span.size, span.offset)
         finally:
             os.close(descriptor)
 
-    def _request(self, span: Span) -> bytes:
+    def _request(self, span: ByteRange) -> bytes:
         try:
             return bytes(self._fs.cat_file(f"{self._root}/{span.path}", start=span.offset, end=span.offset + span.size))
         except OSError as error:

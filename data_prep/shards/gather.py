@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
+from wamkit.configs.system import storage
 from wamkit.data_prep.shards import moments
 from wamkit.data_prep.shards.layout import (
     FORMAT_VERSION,
@@ -22,12 +22,12 @@ from wamkit.data_prep.shards.layout import (
     index_path,
     part_path,
 )
-from wamkit.data_prep.shards.staging import Stage
+from wamkit.data_prep.shards.staging import StagingArea
 
 AT_ONCE = 16
 
 
-def gather(stage: Stage, source: Source, without: Sequence[Skipped] = ()) -> StoredSource:
+def gather(stage: StagingArea, source: Source, without: Sequence[Skipped] = ()) -> StoredSource:
     """Publishes the index of all episodes but those that their parts skipped, and those in `without`."""
     skipped = {entry.episode: entry for entry in without}
     notes = []

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from pydantic import NonNegativeInt
 
-from wamkit.configs import storage
 from wamkit.configs.base import Frozen, Text
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import validate
 from wamkit.configs.spec import Inputs
+from wamkit.configs.system import storage
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -39,7 +39,7 @@ class Part(NamedTuple):
     number: int
 
 
-class Episode(NamedTuple):
+class EpisodeRecord(NamedTuple):
     number: int
     name: str
     task: str
@@ -94,7 +94,7 @@ class StoredSource(Frozen):
     index: dict[str, Checksum]  # of each file in its index folder
 
 
-class Manifest(Frozen):
+class ShardManifest(Frozen):
     version: int
     inputs: Inputs
     settings: dict[str, Any]
@@ -119,7 +119,7 @@ def version_path(version: int) -> str:
     return f"versions/{version:06d}.json"
 
 
-def read_version(url: str, version: int | None = None) -> Manifest:
+def read_version(url: str, version: int | None = None) -> ShardManifest:
     """That version of the manifest, or the latest."""
     location = storage.join(url, MANIFEST if version is None else version_path(version))
     if not storage.exists(location):
@@ -128,8 +128,8 @@ def read_version(url: str, version: int | None = None) -> Manifest:
         if storage.exists(storage.join(url, "settings.json")):
             raise UserError(f"the shards at {url} are not finished; run the same `wam prepare` again")
         raise UserError(f"there are no shards at {url} (no {MANIFEST}); make them with `wam prepare`")
-    return validate(Manifest, storage.read_manifest(location, "shards", FORMAT_VERSION), location)
+    return validate(ShardManifest, storage.read_manifest(location, "shards", FORMAT_VERSION), location)
 
 
-def latest(url: str) -> Manifest | None:
+def latest(url: str) -> ShardManifest | None:
     return read_version(url) if storage.exists(storage.join(url, MANIFEST)) else None

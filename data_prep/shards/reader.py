@@ -10,9 +10,9 @@ import numpy as np
 import safetensors.torch
 from torch import Tensor
 
-from wamkit.configs.data import Reading
-from wamkit.configs.retry import patiently
-from wamkit.data_prep.shards.fetch import Fetcher, Span
+from wamkit.configs.data import LoaderSettings
+from wamkit.configs.system.retry import with_retries
+from wamkit.data_prep.shards.fetch import ByteRange, Fetcher
 from wamkit.data_prep.shards.layout import ROWS, Kind, Part, StoredSource, index_path, read_version, tar_path
 
 
@@ -52,9 +52,9 @@ class SourceIndex:
     def table(self, kind: Kind) -> np.ndarray:
         return self.windows if kind == "windows" else self.text
 
-    def span(self, kind: Kind, row: int) -> Span:
+    def span(self, kind: Kind, row: int) -> ByteRange:
         offset, size, crc, part, *_ = self.table(kind)[row].item()
-        return Span(tar_path(self.key, Part(kind, part)), offset, size, crc)
+        return ByteRange(tar_path(self.key, Part(kind, part)), offset, size, crc)
 
     def release(self) -> None:
         """Leaves the pages read so far to the node's page cache, or each worker would come to be charged for all."""
@@ -67,7 +67,7 @@ class SourceIndex:
     def _map(self, kind: Kind) -> np.ndarray:
         name = f"{kind}.bin"
         path = self._fetcher.local_file(index_path(self.key, name), self.stored.index[name])
-        with patiently("read", str(path), lambda: path.open("rb")) as file:
+        with with_retries("read", str(path), lambda: path.open("rb")) as file:
             mapped = mmap.mmap(file.fileno(), self.stored.index[name].size, access=mmap.ACCESS_READ)
         mapped.madvise(mmap.MADV_RANDOM)
         self._maps.append(mapped)
@@ -75,10 +75,10 @@ class SourceIndex:
 
 
 class ShardSet:
-    def __init__(self, url: str, version: int | None = None, reading: Reading | None = None) -> None:
+    def __init__(self, url: str, version: int | None = None, reading: LoaderSettings | None = None) -> None:
         self.url = url
         self.manifest = read_version(url, version)
-        self.fetcher = Fetcher(url, reading or Reading())
+        self.fetcher = Fetcher(url, reading or LoaderSettings())
         self.indexes = [SourceIndex(self.fetcher, stored) for stored in self.manifest.sources]
 
     def index(self, source: int) -> SourceIndex:
@@ -95,6 +95,6 @@ class ShardSet:
         path, offset, size, _ = self.indexes[source].span("windows", row)
         offset += size + -size % tarfile.BLOCKSIZE
         header = tarfile.TarInfo.frombuf(
-            self.fetcher.read(Span(path, offset, tarfile.BLOCKSIZE, None)), "ascii", "strict"
+            self.fetcher.read(ByteRange(path, offset, tarfile.BLOCKSIZE, None)), "ascii", "strict"
         )
-        return dict(json.loads(self.fetcher.read(Span(path, offset + tarfile.BLOCKSIZE, header.size, None))))
+        return dict(json.loads(self.fetcher.read(ByteRange(path, offset + tarfile.BLOCKSIZE, header.size, None))))

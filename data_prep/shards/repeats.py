@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.torch
 
-from wamkit.configs.data import Reading
+from wamkit.configs.data import LoaderSettings
 from wamkit.data_prep.shards.fetch import Fetcher
 from wamkit.data_prep.shards.layout import StoredSource
 from wamkit.data_prep.shards.reader import SourceIndex
@@ -43,7 +43,7 @@ def find_repeats(url: str, earlier: Sequence[StoredSource], new: StoredSource) -
     """The episodes of `new` that have the rows and pictures of one before them, there or in an `earlier` source."""
     seen: dict[Hashable, list[_Episode]] = defaultdict(list)
     repeats = []
-    with closing(Fetcher(url, Reading(workers=0))) as fetcher:
+    with closing(Fetcher(url, LoaderSettings(workers=0))) as fetcher:
         for stored in [*earlier, new]:
             if stored.source.action_dim != new.source.action_dim:
                 continue

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
-from wamkit.configs.retry import naming_failures, patiently
+from wamkit.configs.system import storage
+from wamkit.configs.system.retry import storage_errors, with_retries
 from wamkit.data_prep.shards.layout import FORMAT_VERSION, Checksum, digest
 
 UNFINISHED = "unfinished"
@@ -20,11 +20,11 @@ class _NamingFile(io.FileIO):
     """Python's error for a full disk does not say which file it was writing."""
 
     def write(self, data: Any) -> int:
-        with naming_failures("write", str(self.name)):
+        with storage_errors("write", str(self.name)):
             return super().write(data)
 
 
-class Stage:
+class StagingArea:
     """A private local folder. For local shards it lies inside them, so that publishing is a rename."""
 
     def __init__(self, url: str, owner: str) -> None:
@@ -35,12 +35,12 @@ class Stage:
             parent.mkdir(parents=True, exist_ok=True)
             return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
 
-        self.folder = patiently("write in", str(parent), make)
+        self.folder = with_retries("write in", str(parent), make)
 
     def create(self, name: str) -> io.BufferedWriter:
         """A new staged file, open for writing."""
         path = str(self.folder / name)
-        return io.BufferedWriter(patiently("write", path, lambda: _NamingFile(path, "w")), 1 << 20)
+        return io.BufferedWriter(with_retries("write", path, lambda: _NamingFile(path, "w")), 1 << 20)
 
     def publish(self, name: str, path: str, exclusive: bool = False) -> None:
         """Moves the staged file `name` to `path` in the shard set. If `exclusive`, it must not exist yet."""

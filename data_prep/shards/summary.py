@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from wamkit.configs.errors import some
+from wamkit.configs.errors import format_list
 from wamkit.configs.spec import MIN_RANGE, Inputs
 from wamkit.data_prep.shards import moments
-from wamkit.data_prep.shards.layout import Manifest
+from wamkit.data_prep.shards.layout import ShardManifest
 from wamkit.data_prep.shards.reader import ShardSet, SourceIndex
 
 SHOWN = 20  # tasks and skipped episodes of a source, in the text
@@ -92,7 +92,7 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
 def remark_lines(details: dict[str, Any], notes: Sequence[str], most: int) -> Iterator[str]:
     """What was left out of a source, and the first of the notes on its episodes."""
     for what, names in details.get("left_out", {}).items():
-        yield f"  {what} left out: {some(names)}"
+        yield f"  {what} left out: {format_list(names)}"
     if details.get("format") == "LIBERO" and "profiles" not in details:
         yield (
             "  an earlier wamkit stored this source. If it is LIBERO's own HDF5, and not a regenerated copy, "
@@ -103,7 +103,7 @@ def remark_lines(details: dict[str, Any], notes: Sequence[str], most: int) -> It
         yield f"  and {len(notes) - most:,} more notes; `wam inspect --json` lists all"
 
 
-def training_warnings(manifest: Manifest) -> Iterator[str]:
+def training_warnings(manifest: ShardManifest) -> Iterator[str]:
     """What whoever trains on these shards should know, even if someone else has prepared them."""
     for stored in manifest.sources:
         if lines := list(remark_lines(stored.source.details | {"left_out": {}}, stored.notes, 3)):
@@ -111,7 +111,7 @@ def training_warnings(manifest: Manifest) -> Iterator[str]:
     sources = [stored.source for stored in manifest.sources]
     if len(old := [s.name for s in sources if s.action_dim and "profiles" not in s.details]) > 1:
         yield (
-            f"An earlier wamkit stored {some(old)} without comparing their values' names or units. "
+            f"An earlier wamkit stored {format_list(old)} without comparing their values' names or units. "
             "If those may differ, prepare them into a new folder."
         )
 

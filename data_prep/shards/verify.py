@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 from tqdm import tqdm
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
+from wamkit.configs.system import storage
 from wamkit.data_prep.shards.layout import ROWS, Checksum, Part, index_path, tar_path
 from wamkit.data_prep.shards.reader import ShardSet, SourceIndex
 

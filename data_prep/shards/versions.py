@@ -5,27 +5,27 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
-from wamkit.configs import storage
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.spec import Inputs
+from wamkit.configs.system import storage
 from wamkit.data_prep.shards.gather import gather
 from wamkit.data_prep.shards.layout import (
     FORMAT_VERSION,
     MANIFEST,
-    Manifest,
+    ShardManifest,
     Source,
     StoredSource,
     latest,
     read_version,
     version_path,
 )
-from wamkit.data_prep.shards.staging import Stage, clear_stages
+from wamkit.data_prep.shards.staging import StagingArea, clear_stages
 from wamkit.data_prep.shards.writer import missing_parts
 
 SETTINGS = "settings.json"
 FROM_SOURCES = {"action_dim", "state_dim", "action_names", "state_names"}  # of `Inputs`; a later source may fill them
 
-Review = Callable[[Stage, Sequence[StoredSource], StoredSource], StoredSource]
+Review = Callable[[StagingArea, Sequence[StoredSource], StoredSource], StoredSource]
 
 
 def check_claim(url: str, settings: dict[str, Any]) -> None:
@@ -35,7 +35,7 @@ def check_claim(url: str, settings: dict[str, Any]) -> None:
     if taken := names & {MANIFEST, "index", "parts", "shards", "text", "versions"}:
         if SETTINGS not in names:
             raise UserError(
-                f"{url} holds {some(sorted(taken))} that `wam prepare` did not make; use another folder for the shards"
+                f"{url} holds {format_list(sorted(taken))} that `wam prepare` did not make; use another folder for the shards"
             )
         _refuse_changes(url, _claimed(url), json.loads(json.dumps(settings)))
     elif SETTINGS in names:
@@ -48,17 +48,17 @@ def claim(url: str, settings: dict[str, Any]) -> None:
     there, wanted = storage.exists(storage.join(url, SETTINGS)), json.loads(json.dumps(settings))
     if not there or _claimed(url) != wanted:
         # The jobs of an array all get here at once, with the same settings.
-        with closing(Stage(url, "settings")) as stage, suppress(UserError):
+        with closing(StagingArea(url, "settings")) as stage, suppress(UserError):
             stage.publish_manifest(SETTINGS, "settings", {"settings": settings}, not there)
         _refuse_changes(url, _claimed(url), wanted)
 
 
-def commit(url: str, inputs: Inputs, sources: Sequence[Source], review: Review | None = None) -> Manifest:
+def commit(url: str, inputs: Inputs, sources: Sequence[Source], review: Review | None = None) -> ShardManifest:
     """Adds the sources that are new, whose parts must all be finished. Run again, it changes nothing.
 
     `review` is given the stage, the sources before each new one, and that one. It may refuse it, or amend it.
     """
-    with closing(Stage(url, sources[-1].key if sources else "commit")) as stage:
+    with closing(StagingArea(url, sources[-1].key if sources else "commit")) as stage:
         before = newest(url)
         new = [source for source in sources if not is_in(before, url, source)]
         for source in new:
@@ -73,7 +73,7 @@ def commit(url: str, inputs: Inputs, sources: Sequence[Source], review: Review |
             for entry in added:
                 entries.append(review(stage, entries, entry) if review else entry)
             version = manifest.version + 1 if manifest else 1
-            manifest = Manifest(version=version, inputs=inputs, settings=_claimed(url), sources=tuple(entries))
+            manifest = ShardManifest(version=version, inputs=inputs, settings=_claimed(url), sources=tuple(entries))
             stage.publish_manifest(version_path(version), "shards", manifest.model_dump(), exclusive=True)
         assert manifest is not None, "there is no source to commit"
         # Looked at again after each write, or a slower job could leave its older version there.
@@ -83,14 +83,14 @@ def commit(url: str, inputs: Inputs, sources: Sequence[Source], review: Review |
     return manifest
 
 
-def newest(url: str) -> Manifest | None:
+def newest(url: str) -> ShardManifest | None:
     """Not manifest.json, which a job killed just before its last write has left one version behind."""
     names = [name.removesuffix(".json") for name in storage.list_names(storage.join(url, "versions"))]
     versions = [int(name) for name in names if name.isdigit()]
     return read_version(url, max(versions)) if versions else None
 
 
-def is_in(manifest: Manifest | None, url: str, source: Source) -> bool:
+def is_in(manifest: ShardManifest | None, url: str, source: Source) -> bool:
     """Refuses a source whose name another one has taken."""
     for stored in manifest.sources if manifest else ():
         if stored.source.name == source.name:

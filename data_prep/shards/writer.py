@@ -13,10 +13,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from wamkit.configs import storage
+from wamkit.configs.system import storage
 from wamkit.data_prep.shards import moments
-from wamkit.data_prep.shards.layout import ROWS, Episode, Part, Source, part_path, tar_path
-from wamkit.data_prep.shards.staging import Stage
+from wamkit.data_prep.shards.layout import ROWS, EpisodeRecord, Part, Source, part_path, tar_path
+from wamkit.data_prep.shards.staging import StagingArea
 
 
 def missing_parts(url: str, source: Source) -> list[Part]:
@@ -51,7 +51,7 @@ def _serialize(tensors: dict[str, Tensor]) -> np.ndarray:
 class _PartWriter:
     def __init__(self, url: str, source: Source, part: Part) -> None:
         self._source, self._key, self._part = source, source.key, part
-        self._stage = Stage(url, self._key)
+        self._stage = StagingArea(url, self._key)
         self._tar = self._stage.create("tar")
         self._rows: list[tuple[int, ...]] = []
 
@@ -114,14 +114,14 @@ class WindowWriter(_PartWriter):
 
     def __init__(self, url: str, source: Source, number: int) -> None:
         super().__init__(url, source, Part("windows", number))
-        self._episodes: list[Episode] = []
+        self._episodes: list[EpisodeRecord] = []
         self._records: list[np.ndarray] = []
         self._skipped: list[dict[str, Any]] = []
         self._notes: list[tuple[int, str]] = []
         self._begun_at: tuple[int, int] | None = None  # in the tar and in the rows
 
     def begin(
-        self, episode: Episode, frames: int, actions: np.ndarray | None = None, state: np.ndarray | None = None
+        self, episode: EpisodeRecord, frames: int, actions: np.ndarray | None = None, state: np.ndarray | None = None
     ) -> None:
         """Starts an episode or stretch. `actions` and `state` hold a row for each of the `frames` that it owns."""
         record = np.zeros((), self._source.episode_row)
@@ -151,7 +151,7 @@ class WindowWriter(_PartWriter):
         episode = self._episodes[-1]
         self._notes.append((int(episode.number), f"{episode.name}: {text}"))
 
-    def skip(self, episode: Episode, cause: str) -> None:
+    def skip(self, episode: EpisodeRecord, cause: str) -> None:
         """Leaves an episode out of the index, with its stretches in other parts, and records why."""
         self._skipped.append({"episode": int(episode.number), "name": episode.name, "cause": cause})
         if self._begun_at and self._episodes[-1].number == episode.number:

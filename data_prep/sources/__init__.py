@@ -1,6 +1,6 @@
 """Readers of datasets: LeRobot, HDF5 demos and plain videos."""
 
 from wamkit.data_prep.sources.describe import describe_source
-from wamkit.data_prep.sources.discover import Dataset, fetch_source, find_datasets
+from wamkit.data_prep.sources.discover import FoundSource, fetch_source, find_sources
 
-__all__ = ["Dataset", "describe_source", "fetch_source", "find_datasets"]
+__all__ = ["FoundSource", "describe_source", "fetch_source", "find_sources"]

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import NONE, SourceSettings
 from wamkit.data_prep.sources.folder import Folder
 from wamkit.data_prep.sources.names import match_names
@@ -30,11 +30,11 @@ _SYNONYMS = {
 }
 
 
-class Broken(UserError):
+class BrokenEpisode(UserError):
     """A fault in one episode's data, which may be skipped on request. A failing disk or network is not one."""
 
 
-class Episode(NamedTuple):
+class SourceEpisode(NamedTuple):
     number: int
     name: str
     length: int
@@ -42,7 +42,7 @@ class Episode(NamedTuple):
     problem: str | None = None  # known before any decoding
 
 
-class Rows(NamedTuple):
+class EpisodeRows(NamedTuple):
     """An episode without its pictures. Each field but the task has an entry for each frame."""
 
     task: str
@@ -54,14 +54,14 @@ class Rows(NamedTuple):
         return self.actions if kind == "action" else self.states
 
 
-class Request(NamedTuple):
-    episode: Episode
+class FrameRequest(NamedTuple):
+    episode: SourceEpisode
     wanted: Sequence[int]  # ascending frame numbers
     fps: float
     threads: int = 1  # for a video's decoder
 
 
-class Reader(ABC):
+class SourceReader(ABC):
     """Making one reads a dataset's metadata. It is pickled for other processes, so it keeps no file open."""
 
     divisible: ClassVar[bool] = True  # whether `frames` reaches the middle of a long episode quickly
@@ -103,20 +103,22 @@ class Reader(ABC):
         if order := match_names(kind, self.names(kind), wanted, name, other):
             self.orders[kind] = order
 
-    def checked_rows(self, episode: Episode) -> Rows:
+    def checked_rows(self, episode: SourceEpisode) -> EpisodeRows:
         """`rows`, with as many values as the first episode has, in the matched order."""
         rows, ordered = self.rows(episode), {}
         for kind in KINDS:
             values = rows.values(kind)
             if values is not None and values.shape[1] != self.size(kind):
-                raise Broken(f"its {kind} has {values.shape[1]} values, and the first episode's {self.size(kind)}")
+                raise BrokenEpisode(
+                    f"its {kind} has {values.shape[1]} values, and the first episode's {self.size(kind)}"
+                )
             ordered[kind] = None if values is None else values[:, self.orders.get(kind, slice(None))]
         return rows._replace(actions=ordered["action"], states=ordered["state"])
 
     def choose_cameras(self) -> list[str]:
         """The cameras that the settings name, or else all."""
         if not (self.cameras or self.settings.cameras):
-            depth = f"; prepare.cameras can name {some(self.depth_cameras)}" if self.depth_cameras else ""
+            depth = f"; prepare.cameras can name {format_list(self.depth_cameras)}" if self.depth_cameras else ""
             raise UserError(f"{self.folder.url} has no colour camera{depth}")
         return [self.find_camera(name) for name in self.settings.cameras or self.cameras if name != NONE]
 
@@ -124,19 +126,19 @@ class Reader(ABC):
         if found := match_camera(name, self.cameras) or match_camera(name, self.depth_cameras):
             return found
         raise UserError(
-            f"{self.folder.url} has no colour camera {name}; set prepare.cameras to some of {some(self.cameras, 20)}, "
+            f"{self.folder.url} has no colour camera {name}; set prepare.cameras to some of {format_list(self.cameras, 20)}, "
             f"in the order of the tiles, with {NONE} for a tile to leave empty"
         )
 
     @abstractmethod
-    def episodes(self, cameras: Sequence[str], fps: float) -> list[Episode]:
+    def episodes(self, cameras: Sequence[str], fps: float) -> list[SourceEpisode]:
         """In ascending order, with what is known to be wrong with each."""
 
     @abstractmethod
-    def rows(self, episode: Episode) -> Rows: ...
+    def rows(self, episode: SourceEpisode) -> EpisodeRows: ...
 
     @abstractmethod
-    def frames(self, camera: str, request: Request) -> Frames:
+    def frames(self, camera: str, request: FrameRequest) -> Frames:
         """The wanted frames. Run it to its end: the last checks are there."""
 
 
@@ -153,15 +155,15 @@ def match_camera(name: str, cameras: Sequence[str]) -> str | None:
 
 @contextmanager
 def parsing(path: str, *also: type[Exception]) -> Iterator[None]:
-    """Turns a library's complaint about the content of that file into `Broken`."""
+    """Turns a library's complaint about the content of that file into `BrokenEpisode`."""
     try:
         yield
     except av.FFmpegError as error:
-        raise Broken(f"{path} is damaged or cut short ({error.strerror})") from None
+        raise BrokenEpisode(f"{path} is damaged or cut short ({error.strerror})") from None
     except (OSError, ValueError, SyntaxError, pa.ArrowException, Image.DecompressionBombError, *also) as error:
         if isinstance(error, MemoryError | FileNotFoundError | PermissionError) or getattr(error, "errno", None):
             raise
-        raise Broken(f"{path} is damaged or cut short ({str(error).strip():.200})") from None
+        raise BrokenEpisode(f"{path} is damaged or cut short ({str(error).strip():.200})") from None
 
 
 def let_go(error: BaseException | None) -> None:
@@ -180,8 +182,8 @@ def choose_columns(
         return []
     if missing := [name for name in chosen if name not in candidates]:
         raise UserError(
-            f"{origin} has no column {some(missing)}; set prepare.{kind} to one or several of "
-            f"{some(candidates, 40) or 'its columns'}, or to {NONE}"
+            f"{origin} has no column {format_list(missing)}; set prepare.{kind} to one or several of "
+            f"{format_list(candidates, 40) or 'its columns'}, or to {NONE}"
         )
     return chosen
 
@@ -191,11 +193,11 @@ def join_columns(columns: dict[str, np.ndarray], length: int) -> np.ndarray | No
     parts = []
     for name, values in columns.items():
         if len(values) != length:
-            raise Broken(f"{name} has {len(values)} rows for {length} frames")
+            raise BrokenEpisode(f"{name} has {len(values)} rows for {length} frames")
         with np.errstate(over="ignore"):
             parts.append(values.reshape(length, -1).astype(np.float32))
         if not (finite := np.isfinite(parts[-1]).all(1)).all():
-            raise Broken(f"{name} is NaN, infinite or missing at frame {finite.argmin()}")
+            raise BrokenEpisode(f"{name} is NaN, infinite or missing at frame {finite.argmin()}")
     return np.hstack(parts) if parts else None
 
 

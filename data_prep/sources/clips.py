@@ -8,9 +8,17 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import SourceSettings
-from wamkit.data_prep.sources.base import Broken, Episode, Frames, Reader, Request, Rows, same_rate
+from wamkit.data_prep.sources.base import (
+    BrokenEpisode,
+    EpisodeRows,
+    FrameRequest,
+    Frames,
+    SourceEpisode,
+    SourceReader,
+    same_rate,
+)
 from wamkit.data_prep.sources.folder import Folder, natural
 from wamkit.data_prep.sources.video import is_video, open_video
 
@@ -35,7 +43,7 @@ class Clip(NamedTuple):
     problem: str | None = None
 
 
-class Clips(Reader):
+class ClipsReader(SourceReader):
     format = "videos"
     cameras = (CAMERA,)
 
@@ -60,19 +68,19 @@ class Clips(Reader):
         try:
             with open_video(self.folder, path) as video:
                 return Clip(path, video.duration(), video.rate)
-        except Broken as error:
+        except BrokenEpisode as error:
             return Clip(path, problem=str(error))
 
-    def episodes(self, cameras: Sequence[str], fps: float) -> list[Episode]:
+    def episodes(self, cameras: Sequence[str], fps: float) -> list[SourceEpisode]:
         return [
-            Episode(number, clip.path, max(1, round(clip.seconds * fps)), (clip.path,), clip.problem)
+            SourceEpisode(number, clip.path, max(1, round(clip.seconds * fps)), (clip.path,), clip.problem)
             for number, clip in enumerate(self.clips)
         ]
 
-    def rows(self, episode: Episode) -> Rows:
-        return Rows(self.texts[episode.number], [self.texts[episode.number]] * episode.length)
+    def rows(self, episode: SourceEpisode) -> EpisodeRows:
+        return EpisodeRows(self.texts[episode.number], [self.texts[episode.number]] * episode.length)
 
-    def frames(self, camera: str, request: Request) -> Frames:
+    def frames(self, camera: str, request: FrameRequest) -> Frames:
         with open_video(self.folder, request.episode.name, request.threads) as video:
             for _, frame in video.nearest([number / request.fps for number in request.wanted]):
                 yield video.pixels(frame)
@@ -141,4 +149,4 @@ def _read_csv(folder: Folder, path: str) -> Iterator[dict[str, Any]]:
                 raise UserError(f"{folder.locate(path)}, line {rows.line_num}: {error}") from None
         if header:
             return
-    raise UserError(f"{folder.locate(path)} needs a header with the columns {some(sorted(_COLUMNS))}")
+    raise UserError(f"{folder.locate(path)} needs a header with the columns {format_list(sorted(_COLUMNS))}")

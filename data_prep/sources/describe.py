@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
 from wamkit.configs.prepare import PrepareSettings
+from wamkit.configs.system import storage
 from wamkit.data_prep.sources import health
-from wamkit.data_prep.sources.base import KINDS, Broken, Episode, Reader, Request, let_go
-from wamkit.data_prep.sources.discover import Dataset, find_datasets
+from wamkit.data_prep.sources.base import KINDS, BrokenEpisode, FrameRequest, SourceEpisode, SourceReader, let_go
+from wamkit.data_prep.sources.discover import FoundSource, find_sources
 
 SAMPLED_FRAMES = 3000
 
@@ -19,11 +19,11 @@ def describe_source(url: str, settings: PrepareSettings, verify: bool = False) -
 
     With `verify` every episode is read. Otherwise a few of a local source are, and only the metadata of a remote one.
     """
-    described = [_describe(dataset, verify) for dataset in find_datasets([url], settings, download=False)]
+    described = [_describe(dataset, verify) for dataset in find_sources([url], settings, download=False)]
     return described[0] if len(described) == 1 else {"datasets": described}
 
 
-def _describe(dataset: Dataset, verify: bool) -> dict[str, Any]:
+def _describe(dataset: FoundSource, verify: bool) -> dict[str, Any]:
     found: dict[str, Any] = {"name": dataset.name}
     try:
         reader = dataset.open()
@@ -44,25 +44,25 @@ def _describe(dataset: Dataset, verify: bool) -> dict[str, Any]:
     return found | {"episodes_read": len(chosen), "notes": notes, "problems": known + problems}
 
 
-def _sample(reader: Reader, episodes: Sequence[Episode], frames: int) -> list[Episode]:
+def _sample(reader: SourceReader, episodes: Sequence[SourceEpisode], frames: int) -> list[SourceEpisode]:
     count = SAMPLED_FRAMES * len(episodes) // max(1, frames)
     return health.spread_out(episodes, count) if count and storage.is_local(reader.folder.url) else []
 
 
 def _read(
-    reader: Reader, episodes: Sequence[Episode], cameras: Sequence[str], fps: float
+    reader: SourceReader, episodes: Sequence[SourceEpisode], cameras: Sequence[str], fps: float
 ) -> tuple[list[str], list[str]]:
     """The notes and the problems that show only on reading."""
     profiles = health.profile_values(reader, episodes)
     notes, problems = [], []
     for episode in episodes:
-        request = Request(episode, range(episode.length), fps)
+        request = FrameRequest(episode, range(episode.length), fps)
         try:
             found = list(health.check_values(reader.checked_rows(episode), profiles, reader.settings.trust_values))
             for camera in cameras:
                 deque(health.watch_camera(reader.frames(camera, request), camera, request.wanted, found), maxlen=0)
             notes += [f"{episode.name}: {note}" for note in found]
-        except Broken as error:
+        except BrokenEpisode as error:
             problems.append(f"{episode.name}: {error}")
             let_go(error)
     return notes, problems

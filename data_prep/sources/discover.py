@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from wamkit.configs import hub, storage
-from wamkit.configs.errors import UserError, some, suggest
+from wamkit.configs.errors import UserError, format_list, suggest
 from wamkit.configs.prepare import NONE, PrepareSettings, SourceSettings
-from wamkit.data_prep.sources.base import Broken, Reader
-from wamkit.data_prep.sources.clips import Clips, clip_files
+from wamkit.configs.system import hub, storage
+from wamkit.data_prep.sources.base import BrokenEpisode, SourceReader
+from wamkit.data_prep.sources.clips import ClipsReader, clip_files
 from wamkit.data_prep.sources.folder import Folder, last_names, list_folder, natural
 from wamkit.data_prep.sources.formats import CONVERT, explain_no_source, find_actions, name_format
-from wamkit.data_prep.sources.hdf5 import Hdf5, is_hdf5
-from wamkit.data_prep.sources.lerobot import LeRobot
+from wamkit.data_prep.sources.hdf5 import Hdf5Reader, is_hdf5
+from wamkit.data_prep.sources.lerobot import LeRobotReader
 from wamkit.data_prep.sources.lerobot_meta import INFO
 from wamkit.data_prep.sources.video import is_video
 
@@ -30,15 +30,15 @@ _OTHER_VIDEO = re.compile(r"\.(ogv|gif|mxf|vob|dv|y4m|h26[45]|hevc|mjpe?g|insv|s
 
 
 @dataclass(frozen=True)
-class Dataset:
+class FoundSource:
     name: str
     url: str  # as the user would write it, in full
-    kind: type[Reader]
+    kind: type[SourceReader]
     folder: Folder
     unread: Folder | None = None  # the other files in a folder of clips
     settings: SourceSettings = SourceSettings()  # noqa: RUF009 (frozen)
 
-    def left_out(self, reader: Reader, cameras: Sequence[str]) -> dict[str, list[str]]:
+    def left_out(self, reader: SourceReader, cameras: Sequence[str]) -> dict[str, list[str]]:
         """What it holds besides those `cameras`, its action and its state."""
         found = {
             "cameras": [name for name in (*reader.cameras, *reader.depth_cameras) if name not in cameras],
@@ -47,7 +47,7 @@ class Dataset:
         }
         return {what: names for what, names in found.items() if names}
 
-    def open(self) -> Reader:
+    def open(self) -> SourceReader:
         if self.unread and self.settings.action != (NONE,) and (tables := find_actions(self.unread)):
             raise UserError(
                 f"{self.url} has videos and {tables}. These may hold actions, and wamkit does not read them; "
@@ -55,7 +55,7 @@ class Dataset:
             )
         try:
             return self.kind(self.folder, self.settings)
-        except Broken as error:
+        except BrokenEpisode as error:
             raise UserError(f"{self.url}: {error}") from None
 
 
@@ -79,11 +79,11 @@ def _resolve(url: str, offline: bool = False) -> str:
     return str(SAMPLE) if url == "sample" else url
 
 
-def find_datasets(
+def find_sources(
     urls: Sequence[str], settings: PrepareSettings, known: Sequence[str] = (), download: bool = True
-) -> list[Dataset]:
+) -> list[FoundSource]:
     """`known` are the names of other sources, which `settings.sources` may also mention."""
-    datasets: list[Dataset] = []
+    datasets: list[FoundSource] = []
     problems = []
     for url in urls:
         try:
@@ -93,7 +93,7 @@ def find_datasets(
     if problems or not datasets:
         raise UserError("\n".join(problems) or "name at least one source, such as `sample`")
     if twice := _repeated([dataset.url for dataset in datasets]):
-        raise UserError(f"{some(twice)} is given twice")
+        raise UserError(f"{format_list(twice)} is given twice")
     clashes = _repeated([dataset.name for dataset in datasets])
     datasets = [
         replace(d, name="/".join([*last_names(d.url, 2)[:-1], d.name])) if d.name in clashes else d for d in datasets
@@ -103,7 +103,9 @@ def find_datasets(
             raise UserError(f"prepare.sources names no source {key}; {suggest(key, [d.name for d in datasets])}")
     datasets = [_configure(dataset, settings) for dataset in datasets]
     if clashes := _repeated([dataset.name for dataset in datasets]):
-        raise UserError(f"several sources are named {some(clashes)}; set prepare.sources={{URL: {{name: NAME}}}}")
+        raise UserError(
+            f"several sources are named {format_list(clashes)}; set prepare.sources={{URL: {{name: NAME}}}}"
+        )
     return datasets
 
 
@@ -115,11 +117,11 @@ def _is_under(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
-def covers(key: str, dataset: Dataset) -> bool:
+def covers(key: str, dataset: FoundSource) -> bool:
     return _is_under(dataset.name, key) or _is_under(dataset.url, storage.absolute(key))
 
 
-def _configure(dataset: Dataset, settings: PrepareSettings) -> Dataset:
+def _configure(dataset: FoundSource, settings: PrepareSettings) -> FoundSource:
     values = settings.model_dump(include=set(SourceSettings.model_fields))
     for key in sorted(settings.sources, key=len):
         if covers(key, dataset):
@@ -127,7 +129,7 @@ def _configure(dataset: Dataset, settings: PrepareSettings) -> Dataset:
     return replace(dataset, name=values["name"] or dataset.name, settings=SourceSettings(**values))
 
 
-def _find(given: str, resolved: str) -> Iterator[Dataset]:
+def _find(given: str, resolved: str) -> Iterator[FoundSource]:
     folder = list_folder(resolved)
     url = given.rstrip("/") if resolved != given else storage.absolute(given)
     url = posixpath.normpath(url) if storage.is_local(url) else url
@@ -137,30 +139,32 @@ def _find(given: str, resolved: str) -> Iterator[Dataset]:
     found = dict(_datasets_in(folder))
     for below in sorted(found, key=natural):
         # Of several, each goes by its path in the folder; LeRobot sets keep their name wherever they are found from.
-        yield Dataset(below or name, storage.join(url, below) if below else url, *found[below])
+        yield FoundSource(below or name, storage.join(url, below) if below else url, *found[below])
     if not found:
         raise UserError(f"{given} holds no LeRobot dataset, HDF5 demos or videos{explain_no_source(folder)}")
 
 
-def _datasets_in(folder: Folder) -> Iterator[tuple[str, tuple[type[Reader], Folder, Folder | None]]]:
+def _datasets_in(folder: Folder) -> Iterator[tuple[str, tuple[type[SourceReader], Folder, Folder | None]]]:
     roots = {path.removesuffix(INFO).rstrip("/") for path in folder.files if f"/{path}".endswith(f"/{INFO}")}
     lerobot, rest = _split(folder, roots)
     for root, part in lerobot.items():
-        yield root, (LeRobot, part.only(lambda path: is_video(path) or _LEROBOT_FILE.fullmatch(path)), None)
+        yield root, (LeRobotReader, part.only(lambda path: is_video(path) or _LEROBOT_FILE.fullmatch(path)), None)
     # RoboTwin keeps `data` beside `instructions`.
     hdf5, rest = _split(rest, {re.sub(r"(^|/)data$", "", posixpath.dirname(p)) for p in rest.files if is_hdf5(p)})
     for root, part in hdf5.items():
-        yield root, (Hdf5, part.only(lambda path: is_hdf5(path) or path.startswith("instructions/")), None)
+        yield root, (Hdf5Reader, part.only(lambda path: is_hdf5(path) or path.startswith("instructions/")), None)
     videos = list(filter(is_video, rest.files))
     if (lerobot or hdf5) and (unread := name_format(rest.files)):
         log.warning("%s: left out %s; to use such data, %s", folder.url, unread, CONVERT)
     if videos and (lerobot or hdf5):
-        log.warning("%s: left out %s; name a folder of clips as a source of its own", folder.url, some(videos, 3))
+        log.warning(
+            "%s: left out %s; name a folder of clips as a source of its own", folder.url, format_list(videos, 3)
+        )
     elif videos:
         if others := [path for path in rest.files if _OTHER_VIDEO.search(path) and not is_video(path)]:
-            log.warning("%s: left out %s; convert video of that kind to MP4", folder.url, some(others, 3))
+            log.warning("%s: left out %s; convert video of that kind to MP4", folder.url, format_list(others, 3))
         clips = clip_files(rest)
-        yield "", (Clips, clips, rest.only(lambda path: path not in clips.files))
+        yield "", (ClipsReader, clips, rest.only(lambda path: path not in clips.files))
 
 
 def _split(folder: Folder, roots: set[str]) -> tuple[dict[str, Folder], Folder]:

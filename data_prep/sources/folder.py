@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
-from wamkit.configs.retry import patiently
+from wamkit.configs.system import storage
+from wamkit.configs.system.retry import with_retries
 
 # Up to this size local files are known by their content, and beyond it by size and time of change.
 HASHED_BYTES = 256 << 20
@@ -43,7 +43,7 @@ class Folder:
             raise UserError(f"{self.locate(path)} is only a Git LFS pointer; run `git lfs pull` in its repository")
         url = self.locate(path)
         if storage.is_local(url):
-            return patiently("read", url, lambda: Path(url).open("rb"))
+            return with_retries("read", url, lambda: Path(url).open("rb"))
         # Video and HDF5 jump between an index and the data, so a few blocks are kept.
         caching = {"block_size": REMOTE_BLOCK, "cache_type": "blockcache", "cache_options": {"maxblocks": 8}}
         return cast(IO[bytes], storage.RemoteFile(url, self.files[path].size, **caching))
@@ -54,7 +54,7 @@ class Folder:
                 file.seek(start)
                 return file.read(size)
 
-        return patiently("read", self.locate(path), read)
+        return with_retries("read", self.locate(path), read)
 
     def read_text(self, path: str) -> str:
         try:
@@ -116,7 +116,7 @@ def list_folder(url: str) -> Folder:
         }
         return Folder(url.rpartition("/")[0], files)
     if storage.is_local(url):
-        return Folder(url, patiently("list", url, lambda: dict(_walk(Path(url), "", ()))))
+        return Folder(url, with_retries("list", url, lambda: dict(_walk(Path(url), "", ()))))
     found = storage.find(url)
     return Folder(url, {path: _file(info) for path, info in found.items() if not any(map(_is_junk, path.split("/")))})
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from wamkit.configs.errors import some
+from wamkit.configs.errors import format_list
 from wamkit.data_prep.sources.folder import Folder
 
 CONVERT = "convert the demos to LeRobot v2 or v3"
@@ -37,7 +37,7 @@ def name_format(paths: Iterable[str]) -> str | None:
     paths = sorted(paths)
     for name, pattern in _FORMATS.items():
         if found := list(filter(re.compile(pattern, re.IGNORECASE).search, paths)):
-            return f"{name}: {some(found, 3)}"
+            return f"{name}: {format_list(found, 3)}"
     return None
 
 
@@ -51,7 +51,7 @@ def find_actions(folder: Folder) -> str | None:
         lines = folder.read_bytes(path, size=SNIFFED_BYTES).decode("utf-8-sig", "replace").splitlines()
         if _ROBOT_TABLE.search("\n".join(line[:2000] for line in lines)):
             found.append(path)
-    return name_format(folder.files) or (f"tables of numbers: {some(found, 3)}" if found else None)
+    return name_format(folder.files) or (f"tables of numbers: {format_list(found, 3)}" if found else None)
 
 
 def explain_no_source(folder: Folder) -> str:
@@ -65,7 +65,7 @@ def explain_no_source(folder: Folder) -> str:
         return f". It has {unread}. wamkit does not read these; {CONVERT}"
     if archives := sorted(filter(_ARCHIVE.search, folder.files)):
         return (
-            f", only archives ({some(archives, 3)} in {folder.url}); unpack them, with `tar -xf NAME` or "
+            f", only archives ({format_list(archives, 3)} in {folder.url}); unpack them, with `tar -xf NAME` or "
             "`cat NAME.part-* | tar -xzf -`, and name the folder that results"
         )
-    return f", only {some(sorted(folder.files), 3)}" if folder.files else ""
+    return f", only {format_list(sorted(folder.files), 3)}" if folder.files else ""

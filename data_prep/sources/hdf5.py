@@ -10,10 +10,10 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import SourceSettings
 from wamkit.data_prep.sources import base
-from wamkit.data_prep.sources.base import Broken, Episode, Frames, Reader, Request, Rows
+from wamkit.data_prep.sources.base import BrokenEpisode, EpisodeRows, FrameRequest, Frames, SourceEpisode, SourceReader
 from wamkit.data_prep.sources.folder import Folder, natural
 from wamkit.data_prep.sources.hdf5_layouts import Datasets, Demo, find_demos, is_raw_image
 from wamkit.data_prep.sources.pictures import decode_image, to_rgb
@@ -27,27 +27,27 @@ def is_hdf5(path: str) -> bool:
     return path.lower().endswith((".hdf5", ".h5"))
 
 
-class Entry(NamedTuple):
+class DemoEntry(NamedTuple):
     path: str
     demo: Demo | None
     lengths: dict[str, int]  # of its cameras and chosen columns
     problem: str | None = None
 
 
-class Hdf5(Reader):
+class Hdf5Reader(SourceReader):
     def __init__(self, folder: Folder, settings: SourceSettings) -> None:
         super().__init__(folder, settings)
         self.format = ""
-        self.entries: list[Entry] = []
+        self.entries: list[DemoEntry] = []
         for path in sorted(filter(is_hdf5, folder.files), key=natural):
             try:
                 with self._open(path) as file:
                     self.entries += [self._entry(path, *found) for found in find_demos(folder, path, file, _list(file))]
-            except Broken as error:
-                self.entries.append(Entry(path, None, {}, str(error)))
+            except BrokenEpisode as error:
+                self.entries.append(DemoEntry(path, None, {}, str(error)))
         demos = [entry.demo for entry in self.entries if entry.demo]
         if not demos:
-            raise UserError(f"{folder.url}: {some([entry.problem for entry in self.entries], 3)}")
+            raise UserError(f"{folder.url}: {format_list([entry.problem for entry in self.entries], 3)}")
         self.cameras = list(dict.fromkeys(camera for demo in demos for camera in demo.cameras))
         self.fps = demos[0].fps or settings.fps
         self.without_instruction = sum(not demo.instructions for demo in demos)
@@ -60,14 +60,14 @@ class Hdf5(Reader):
         with self.folder.open(path) as raw, damage, h5py.File(raw) as file:
             yield file
 
-    def _entry(self, path: str, demo: Demo, datasets: Datasets) -> Entry:
+    def _entry(self, path: str, demo: Demo, datasets: Datasets) -> DemoEntry:
         if not self.format:
             self._choose_columns(demo, datasets)
         if demo.format != self.format:
             raise UserError(f"{self.folder.url} mixes {self.format} and {demo.format} files; give each its own folder")
         names = [*demo.cameras.values(), *self.action, *self.state]
         lengths = {name: len(datasets[name]) for name in names if name in datasets and datasets[name].ndim}
-        return Entry(path, demo, lengths)
+        return DemoEntry(path, demo, lengths)
 
     def _choose_columns(self, demo: Demo, datasets: Datasets) -> None:
         self.format = demo.format
@@ -85,7 +85,7 @@ class Hdf5(Reader):
     def _wordings(self, demo: Demo) -> tuple[str, ...]:
         return demo.instructions or (self.settings.instruction or "",)
 
-    def episodes(self, cameras: Sequence[str], fps: float) -> list[Episode]:
+    def episodes(self, cameras: Sequence[str], fps: float) -> list[SourceEpisode]:
         if self.without_instruction and self.settings.instruction is None:
             raise UserError(
                 f"{self.folder.url} has {self.without_instruction} episodes without an instruction; give one with "
@@ -93,22 +93,22 @@ class Hdf5(Reader):
             )
         return [self._episode(number, cameras, fps) for number in range(len(self.entries))]
 
-    def _episode(self, number: int, cameras: Sequence[str], fps: float) -> Episode:
+    def _episode(self, number: int, cameras: Sequence[str], fps: float) -> SourceEpisode:
         path, demo, lengths, problem = self.entries[number]
         if demo is None:
-            return Episode(number, path, 0, (path,), problem)
+            return SourceEpisode(number, path, 0, (path,), problem)
         names = [*(demo.cameras.get(camera, camera) for camera in cameras), *self.action, *self.state]
         length = lengths.get(names[0], 0)
         if missing := [name for name in names if name not in lengths]:
-            problem = f"it has no {some(missing)}"
+            problem = f"it has no {format_list(missing)}"
         elif any(lengths[name] != length for name in names):
-            problem = f"its lengths disagree: {some(f'{name} {lengths[name]}' for name in names)}"
+            problem = f"its lengths disagree: {format_list(f'{name} {lengths[name]}' for name in names)}"
         elif demo.fps and not base.same_rate(demo.fps, fps):
             problem = f"it runs at {demo.fps:g} fps, and the rest at {fps:g}"
         name = f"{path}/{posixpath.basename(demo.group)}" if demo.group else path
-        return Episode(number, name, max(0, length - demo.action_is_next_row), (path,), problem)
+        return SourceEpisode(number, name, max(0, length - demo.action_is_next_row), (path,), problem)
 
-    def rows(self, episode: Episode) -> Rows:
+    def rows(self, episode: SourceEpisode) -> EpisodeRows:
         path, demo, *_ = self.entries[episode.number]
         assert demo is not None
         first, length = int(demo.action_is_next_row), episode.length
@@ -122,9 +122,9 @@ class Hdf5(Reader):
         wordings = self._wordings(demo)
         # By window, not by frame, or a stride could always meet the same few.
         instructions = [wordings[frame // self.settings.stride % len(wordings)] for frame in range(length)]
-        return Rows(demo.task or wordings[0], instructions, actions, states)
+        return EpisodeRows(demo.task or wordings[0], instructions, actions, states)
 
-    def frames(self, camera: str, request: Request) -> Frames:
+    def frames(self, camera: str, request: FrameRequest) -> Frames:
         episode, wanted = request.episode, request.wanted
         path, demo, *_ = self.entries[episode.number]
         assert demo is not None
@@ -147,7 +147,7 @@ def _read_raw(dataset: h5py.Dataset, wanted: Sequence[int]) -> Frames:
 
 def _read_compressed(dataset: h5py.Dataset, wanted: Sequence[int]) -> Frames:
     if dataset.ndim > 2:
-        raise Broken(f"{dataset.name} is {dataset.dtype} {dataset.shape}, neither uint8 pictures nor JPEG")
+        raise BrokenEpisode(f"{dataset.name} is {dataset.dtype} {dataset.shape}, neither uint8 pictures nor JPEG")
     for frame in wanted:
         image = decode_image(data := bytes(dataset[frame]))
         # ALOHA and RoboTwin hand RGB to OpenCV, which takes it for BGR: their JPEGs have red and blue exchanged.

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import h5py
 import numpy as np
 
-from wamkit.data_prep.sources.base import Broken
+from wamkit.data_prep.sources.base import BrokenEpisode
 from wamkit.data_prep.sources.folder import Folder, last_names, natural
 from wamkit.data_prep.sources.pictures import count_channels, is_depth
 
@@ -48,7 +48,7 @@ def find_demos(folder: Folder, path: str, file: h5py.File, datasets: Datasets) -
     elif cameras := _cameras(datasets, r"vision/([^/]+)/colors"):
         yield _robotwin_paired(folder, path, cameras, datasets), datasets
     else:
-        raise Broken(f"{path} is not laid out as LIBERO, robomimic, ALOHA or RoboTwin write, with cameras")
+        raise BrokenEpisode(f"{path} is not laid out as LIBERO, robomimic, ALOHA or RoboTwin write, with cameras")
 
 
 def is_raw_image(dataset: h5py.Dataset) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from wamkit.configs.base import Frozen
 from wamkit.configs.spec import MIN_RANGE
-from wamkit.data_prep.sources.base import KINDS, Broken, Episode, Frames, Reader, Rows, let_go
+from wamkit.data_prep.sources.base import KINDS, BrokenEpisode, EpisodeRows, Frames, SourceEpisode, SourceReader, let_go
 
 SAMPLED_EPISODES = 32
 LEAST_RANGE = 0.01  # so that a joint at rest is not measured against its own noise
@@ -29,19 +29,19 @@ class Profile(Frozen):
     levels: dict[int, tuple[float, float]] = {}  # noqa: RUF012 (pydantic copies it)
 
 
-def spread_out(episodes: Sequence[Episode], count: int) -> list[Episode]:
+def spread_out(episodes: Sequence[SourceEpisode], count: int) -> list[SourceEpisode]:
     """Up to `count` of the episodes that have no known problem, evenly spaced."""
     usable = [episode for episode in episodes if episode.length and not episode.problem]
     return usable[:: max(1, -(-len(usable) // count))]
 
 
-def profile_values(reader: Reader, episodes: Sequence[Episode]) -> dict[str, Profile]:
+def profile_values(reader: SourceReader, episodes: Sequence[SourceEpisode]) -> dict[str, Profile]:
     """A profile of the `action` and one of the `state`."""
     sample = []
     for episode in spread_out(episodes, SAMPLED_EPISODES) if reader.action_dim or reader.state_dim else ():
         try:
             sample.append(reader.checked_rows(episode))
-        except Broken as error:
+        except BrokenEpisode as error:
             let_go(error)  # it is reported when the episode is prepared
     return {kind: _profile(reader.names(kind), (rows.values(kind) for rows in sample)) for kind in KINDS}
 
@@ -58,8 +58,8 @@ def _profile(names: tuple[str, ...], sample: Iterable[np.ndarray | None]) -> Pro
     return Profile(names=names, low=ordered[trim].tolist(), high=ordered[-1 - trim].tolist(), levels=levels)
 
 
-def check_values(rows: Rows, profiles: dict[str, Profile], trusted: bool) -> Iterator[str]:
-    """A note for each value with an outlier. A glitch, which would flatten the rest when normalised, is `Broken`."""
+def check_values(rows: EpisodeRows, profiles: dict[str, Profile], trusted: bool) -> Iterator[str]:
+    """A note for each value with an outlier. A glitch, which would flatten the rest when normalised, is `BrokenEpisode`."""
     for kind, profile in profiles.items():
         if (values := rows.values(kind)) is None or not profile.low:
             continue
@@ -76,7 +76,7 @@ def check_values(rows: Rows, profiles: dict[str, Profile], trusted: bool) -> Ite
                 f"{frame}, far from its usual {low[column]:.3g} to {high[column]:.3g}"
             )
             if gap > GLITCH and not trusted:
-                raise Broken(
+                raise BrokenEpisode(
                     f"{note} (if that is no glitch, set prepare.trust_values=true, "
                     "which also turns off the check of units)"
                 )

@@ -7,12 +7,19 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import NONE, SourceSettings
 from wamkit.data_prep.sources import base
-from wamkit.data_prep.sources.base import Broken, Episode, Frames, Reader, Request, Rows
+from wamkit.data_prep.sources.base import BrokenEpisode, EpisodeRows, FrameRequest, Frames, SourceEpisode, SourceReader
 from wamkit.data_prep.sources.folder import Folder
-from wamkit.data_prep.sources.lerobot_meta import BOOKKEEPING, Span, read_entries, read_info, read_tasks, video_columns
+from wamkit.data_prep.sources.lerobot_meta import (
+    BOOKKEEPING,
+    VideoSpan,
+    read_entries,
+    read_info,
+    read_tasks,
+    video_columns,
+)
 from wamkit.data_prep.sources.lerobot_video import Timeline, frames_by_timestamp, frames_in_order
 from wamkit.data_prep.sources.names import declared_names, join_names
 from wamkit.data_prep.sources.pictures import decode_image, to_rgb
@@ -23,7 +30,7 @@ _ACTION_OR_STATE = ("action", "state", "observation.state")
 _MATCH = "prepare.match_frames=order pairs them one by one, and =timestamp goes by the rows' timestamps"
 
 
-class LeRobot(Reader):
+class LeRobotReader(SourceReader):
     divisible = False  # frames are counted from an episode's start
 
     def __init__(self, folder: Folder, settings: SourceSettings) -> None:
@@ -72,7 +79,7 @@ class LeRobot(Reader):
     def _stored_columns(self) -> list[str]:
         for entry in self.entries.values():
             if entry.table and entry.table.path in self.folder.files:
-                with suppress(Broken), open_table(self.folder, entry.table.path) as file:
+                with suppress(BrokenEpisode), open_table(self.folder, entry.table.path) as file:
                     return list(file.schema_arrow.names)
         return []
 
@@ -99,7 +106,7 @@ class LeRobot(Reader):
                 try:
                     table = self._table(number)
                     self._sizes = {name: numbers(table, name).shape[1] for name in [*self.action, *self.state]}
-                except Broken as error:
+                except BrokenEpisode as error:
                     problem = problem or f"episode {number}: {error}"
                     continue
                 self.action_dim = sum(self._sizes[name] for name in self.action)
@@ -109,14 +116,16 @@ class LeRobot(Reader):
         if problem:
             raise UserError(f"{self.folder.url} has no usable episode; {problem}")
 
-    def episodes(self, cameras: Sequence[str], fps: float) -> list[Episode]:
+    def episodes(self, cameras: Sequence[str], fps: float) -> list[SourceEpisode]:
         videos = [camera for camera in cameras if self.info.features[camera].dtype == "video"]
         if absent := [camera for camera in videos if not self._has_files(camera)]:
             for camera in absent:
                 self._refuse_unplaced(camera)
             others = [camera for camera in self.cameras if self._has_files(camera)]
-            remedy = f"choose among {some(others)} with prepare.cameras" if others else "is the download complete?"
-            raise UserError(f"{self.folder.url} has no video files for {some(absent)}; {remedy}")
+            remedy = (
+                f"choose among {format_list(others)} with prepare.cameras" if others else "is the download complete?"
+            )
+            raise UserError(f"{self.folder.url} has no video files for {format_list(absent)}; {remedy}")
         return [self._episode(number, videos) for number in self.entries]
 
     def _has_files(self, camera: str) -> bool:
@@ -135,10 +144,10 @@ class LeRobot(Reader):
         if self.entries and not spans:
             raise UserError(
                 f"{self.folder.url}: meta/episodes does not say where in the videos each episode lies; "
-                f"it needs the columns {some(video_columns(camera))}"
+                f"it needs the columns {format_list(video_columns(camera))}"
             )
 
-    def _episode(self, number: int, videos: Sequence[str]) -> Episode:
+    def _episode(self, number: int, videos: Sequence[str]) -> SourceEpisode:
         entry = self.entries[number]
         files = tuple(span.path for span in (entry.table, *map(entry.videos.get, videos)) if span)
         problems = [] if entry.table else ["it has no rows"]
@@ -154,14 +163,14 @@ class LeRobot(Reader):
             try:
                 length = self._count_rows(entry.table)
                 self._check_length(number, length)
-            except Broken as error:
+            except BrokenEpisode as error:
                 problems.append(str(error))
-        return Episode(number, f"episode {number}", length or 0, files, "; ".join(problems) or None)
+        return SourceEpisode(number, f"episode {number}", length or 0, files, "; ".join(problems) or None)
 
     def _size(self, path: str) -> int:
         return self.folder.files[path].size
 
-    def _count_rows(self, span: Span) -> int:
+    def _count_rows(self, span: VideoSpan) -> int:
         if span.stop is not None:
             return int(span.stop - span.start)
         with open_table(self.folder, span.path) as file:
@@ -170,7 +179,7 @@ class LeRobot(Reader):
     def _check_length(self, number: int, rows: int) -> None:
         entry = self.entries[number]
         if entry.table and entry.length not in (None, rows):
-            raise Broken(f"{entry.table.path} has {rows} rows of it, but meta/episodes says {entry.length}")
+            raise BrokenEpisode(f"{entry.table.path} has {rows} rows of it, but meta/episodes says {entry.length}")
 
     def _table(self, number: int) -> pa.Table:
         span = self.entries[number].table
@@ -181,10 +190,10 @@ class LeRobot(Reader):
             self._last = span.path, table
         table = table if span.stop is None else table[int(span.start) : int(span.stop)]
         if not len(table):
-            raise Broken(f"{span.path} has no rows")
+            raise BrokenEpisode(f"{span.path} has no rows")
         return table
 
-    def rows(self, episode: Episode) -> Rows:
+    def rows(self, episode: SourceEpisode) -> EpisodeRows:
         table = self._table(episode.number)
         self._check_length(episode.number, len(table))
         self._check_clock(table)
@@ -194,32 +203,34 @@ class LeRobot(Reader):
             instructions = [self._instruction(index) for index in indices]
         actions = base.join_columns({name: numbers(table, name) for name in self.action}, episode.length)
         states = base.join_columns({name: numbers(table, name) for name in self.state}, episode.length)
-        return Rows(instructions[0], instructions, actions, states)
+        return EpisodeRows(instructions[0], instructions, actions, states)
 
     def _instruction(self, index: int) -> str:
         if index not in self.tasks:
-            raise Broken(f"meta/tasks has no task_index {index:g}")
+            raise BrokenEpisode(f"meta/tasks has no task_index {index:g}")
         return self.tasks[index] or self.fallback
 
     def _check_clock(self, table: pa.Table) -> None:
         if "frame_index" in table.column_names and (np.diff(numbers(table, "frame_index")[:, 0]) < 0).any():
-            raise Broken("its rows are not in the order of frame_index")
+            raise BrokenEpisode("its rows are not in the order of frame_index")
         if self.settings.match_frames == "strict" and "timestamp" in table.column_names and len(table) > 1:
             step = np.median(np.diff(numbers(table, "timestamp")[:, 0]))
             # Wide, since some recorders write the time of a wall clock.
             if step > 0 and not 0.85 < step * self.info.fps < 1.15:
-                raise Broken(
+                raise BrokenEpisode(
                     f"its timestamps run at {1 / step:.4g} fps, but info.json says {self.info.fps:g}; correct that, "
                     "or keep it with prepare.match_frames=order"
                 )
 
-    def frames(self, camera: str, request: Request) -> Frames:
+    def frames(self, camera: str, request: FrameRequest) -> Frames:
         episode, wanted = request.episode, request.wanted
         entry = self.entries[episode.number]
         if camera in entry.videos:
             with open_video(self.folder, entry.videos[camera].path, request.threads) as video:
                 if self.settings.match_frames == "strict" and not base.same_rate(video.rate, self.info.fps):
-                    raise Broken(f"{video.path} runs at {video.rate:.4g} fps, but the rows at {self.fps:g}; {_MATCH}")
+                    raise BrokenEpisode(
+                        f"{video.path} runs at {video.rate:.4g} fps, but the rows at {self.fps:g}; {_MATCH}"
+                    )
                 span = self.timelines[camera].locate(video, entry.videos[camera], episode.length)
                 if self.settings.match_frames == "timestamp":
                     timestamps = numbers(self._table(episode.number), "timestamp")[list(wanted), 0]
@@ -244,4 +255,4 @@ class LeRobot(Reader):
             return content
         if isinstance(content, str) and (path := posixpath.normpath(content)) in self.folder.files:
             return self.folder.read_bytes(path)
-        raise Broken(f"an image is neither in its table nor a file inside the dataset: {content!r:.100}")
+        raise BrokenEpisode(f"an image is neither in its table nor a file inside the dataset: {content!r:.100}")

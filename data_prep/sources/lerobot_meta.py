@@ -11,9 +11,9 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, StringConstraints
 
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.load import validate
-from wamkit.data_prep.sources.base import Broken
+from wamkit.data_prep.sources.base import BrokenEpisode
 from wamkit.data_prep.sources.folder import Folder
 from wamkit.data_prep.sources.pictures import count_channels, is_depth
 from wamkit.data_prep.sources.table import numbers, read_columns, read_records
@@ -62,7 +62,7 @@ class _Record(BaseModel):
     tasks: list[str | int | None] | str | None = None
 
 
-class Span(NamedTuple):
+class VideoSpan(NamedTuple):
     """An episode's stretch of a file: rows of a table, or seconds of a video. No `stop` means to the end."""
 
     path: str
@@ -70,11 +70,11 @@ class Span(NamedTuple):
     stop: float | None = None
 
 
-class Entry(NamedTuple):
+class EpisodeEntry(NamedTuple):
     length: int | None
     instruction: str | None
-    table: Span | None
-    videos: dict[str, Span]
+    table: VideoSpan | None
+    videos: dict[str, VideoSpan]
 
 
 def video_columns(camera: str) -> list[str]:
@@ -102,7 +102,7 @@ def read_tasks(folder: Folder) -> dict[int, str]:
     return tasks
 
 
-def read_entries(folder: Folder, info: Info) -> dict[int, Entry]:
+def read_entries(folder: Folder, info: Info) -> dict[int, EpisodeEntry]:
     shared = info.codebase_version.lstrip("v").startswith("3")
     listings = sorted(path for path in folder.files if re.fullmatch(r"meta/episodes(/.*)?\.parquet", path))
     if "meta/episodes.jsonl" in folder.files and not (shared and listings):
@@ -116,20 +116,22 @@ def read_entries(folder: Folder, info: Info) -> dict[int, Entry]:
     scanned = _scan(folder, tables) if shared or not listings else {}
     records = (record for path in listings for record in read_records(folder, path))
     paths = _Paths(folder, info)
-    entries: dict[int, Entry] = {}
+    entries: dict[int, EpisodeEntry] = {}
     for record in records if listings else ({"episode_index": number} for number in scanned):
         fields = validate(_Record, record, folder.locate("meta/episodes"))
         number = fields.episode_index
         if number in entries:
             raise UserError(f"{folder.locate('meta/episodes')} lists episode {number} twice; renumber one")
-        table = scanned.get(number) if shared or not listings else Span(paths.fill(info.data_path, number))
+        table = scanned.get(number) if shared or not listings else VideoSpan(paths.fill(info.data_path, number))
         texts = [fields.tasks] if isinstance(fields.tasks, str) else fields.tasks or []
         instruction = next((text for text in texts if isinstance(text, str)), None)
-        entries[number] = Entry(fields.length, instruction, table, dict(paths.videos(number, record, shared)))
+        entries[number] = EpisodeEntry(fields.length, instruction, table, dict(paths.videos(number, record, shared)))
     used = {entry.table.path for entry in entries.values() if entry.table}
     unlisted = [f"episode {number}" for number in scanned if number not in entries]
     if unlisted := unlisted if shared else [path for path in tables if path not in used]:
-        log.warning("%s: meta/episodes does not list %s, left out as LeRobot leaves it", folder.url, some(unlisted, 3))
+        log.warning(
+            "%s: meta/episodes does not list %s, left out as LeRobot leaves it", folder.url, format_list(unlisted, 3)
+        )
     return dict(sorted(entries.items()))
 
 
@@ -143,30 +145,30 @@ def _number(record: dict[str, Any], key: str, default: float | None, origin: str
     raise UserError(f"{origin}: {key} should be a number, and is {value!r:.50}")
 
 
-def _scan(folder: Folder, tables: list[str]) -> dict[int, Span]:
-    spans: dict[int, Span] = {}
+def _scan(folder: Folder, tables: list[str]) -> dict[int, VideoSpan]:
+    spans: dict[int, VideoSpan] = {}
     with ThreadPoolExecutor(8) as pool:
         for found in pool.map(partial(_scan_table, folder), tables):
             for number, span in found:
                 if number in spans:
-                    places = some(dict.fromkeys([spans[number].path, span.path]))
+                    places = format_list(dict.fromkeys([spans[number].path, span.path]))
                     raise UserError(f"{folder.url}: the rows of episode {number} are scattered or repeated in {places}")
                 spans[number] = span
     return spans
 
 
-def _scan_table(folder: Folder, path: str) -> list[tuple[int, Span]]:
+def _scan_table(folder: Folder, path: str) -> list[tuple[int, VideoSpan]]:
     try:
         table = read_columns(folder, path, ["episode_index"])
         if not table.num_columns or not len(table):
             return []
         column = numbers(table, "episode_index")[:, 0]
-    except Broken as error:
+    except BrokenEpisode as error:
         log.warning("%s: %s", folder.url, error)  # its episodes are then reported as having no rows
         return []
     starts = np.flatnonzero(np.diff(column, prepend=np.nan) != 0).tolist()
     runs = zip(starts, [*starts[1:], len(column)], strict=True)
-    return [(int(column[start]), Span(path, start, stop)) for start, stop in runs if np.isfinite(column[start])]
+    return [(int(column[start]), VideoSpan(path, start, stop)) for start, stop in runs if np.isfinite(column[start])]
 
 
 class _Paths:
@@ -176,18 +178,18 @@ class _Paths:
         self.folder, self.info = folder, info
         self.in_any_chunk = {_CHUNK.sub("", path): path for path in sorted(folder.files)}
 
-    def videos(self, number: int, record: dict[str, Any], shared: bool) -> Iterator[tuple[str, Span]]:
+    def videos(self, number: int, record: dict[str, Any], shared: bool) -> Iterator[tuple[str, VideoSpan]]:
         template = (
             self.info.video_path or "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
         )
         origin = f"{self.folder.locate('meta/episodes')}, episode {number}"
         for key, feature in self.info.features.items():
             if feature.dtype == "video" and not shared:
-                yield key, Span(self.fill(template, number, video_key=key))
+                yield key, VideoSpan(self.fill(template, number, video_key=key))
             elif feature.dtype == "video" and all(record.get(name) is not None for name in video_columns(key)):
                 chunk, file, start, stop = (_number(record, name, None, origin) for name in video_columns(key))
                 path = self.fill(template, number, video_key=key, chunk_index=int(chunk), file_index=int(file))
-                yield key, Span(path, start, stop)
+                yield key, VideoSpan(path, start, stop)
 
     def fill(self, template: str, number: int, **given: str | int) -> str:
         chunk = number // self.info.chunks_size

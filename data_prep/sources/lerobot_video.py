@@ -5,8 +5,8 @@ from itertools import groupby
 
 import numpy as np
 
-from wamkit.data_prep.sources.base import Broken, Frames
-from wamkit.data_prep.sources.lerobot_meta import Entry, Span
+from wamkit.data_prep.sources.base import BrokenEpisode, Frames
+from wamkit.data_prep.sources.lerobot_meta import EpisodeEntry, VideoSpan
 from wamkit.data_prep.sources.video import Video
 
 SLACK_FRAMES = 1.5  # writers disagree on whether a stretch or a file ends before or after its last frame
@@ -15,7 +15,7 @@ SLACK_FRAMES = 1.5  # writers disagree on whether a stretch or a file ends befor
 class Timeline:
     """How one camera's episodes lie in the video files that they share, according to a v3 `meta/episodes`."""
 
-    def __init__(self, entries: Mapping[int, Entry], camera: str, fps: float) -> None:
+    def __init__(self, entries: Mapping[int, EpisodeEntry], camera: str, fps: float) -> None:
         self.file_ends: dict[str, float] = {}
         self.exclusive_ends: set[str] = set()  # files in which an episode starts at the time that another ends
         self.overlaps: dict[int, int] = {}  # another episode that claims some of its frames
@@ -29,14 +29,14 @@ class Timeline:
                 previous, end = number, max(end, stop)
             self.file_ends[path] = end
 
-    def locate(self, video: Video, span: Span, length: int) -> Span:
+    def locate(self, video: Video, span: VideoSpan, length: int) -> VideoSpan:
         """The episode's span, checked against the file, and ending after its last frame."""
         if span.stop is None:
             return span
         period, end, stated = 1 / video.rate, self.file_ends[span.path], video.stated_duration
         # Wrong times may still lead to as many frames as an episode has rows, but to another episode's.
         if stated and end > stated + SLACK_FRAMES * period:
-            raise Broken(
+            raise BrokenEpisode(
                 f"meta/episodes places episodes up to {end:.2f} s in {span.path}, which lasts {stated:.2f} s, so "
                 "none of its times in that file can be trusted (after a merge, times must start again from 0)"
             )
@@ -46,7 +46,7 @@ class Timeline:
         return span
 
 
-def _stretches(entries: Mapping[int, Entry], camera: str, fps: float) -> Iterator[tuple[str, float, float, int]]:
+def _stretches(entries: Mapping[int, EpisodeEntry], camera: str, fps: float) -> Iterator[tuple[str, float, float, int]]:
     for number, entry in entries.items():
         if (span := entry.videos.get(camera)) and span.stop is not None:
             # Only the frames that have rows matter, should `to_timestamp` be too late.
@@ -54,7 +54,7 @@ def _stretches(entries: Mapping[int, Entry], camera: str, fps: float) -> Iterato
             yield span.path, span.start, stop, number
 
 
-def frames_in_order(video: Video, span: Span, length: int, wanted: Sequence[int]) -> Frames:
+def frames_in_order(video: Video, span: VideoSpan, length: int, wanted: Sequence[int]) -> Frames:
     """Frames are counted, not looked up by the rows' times, which drift at 29.97 fps and late in a long file."""
     half, keep, count = 0.5 / video.rate, set(wanted), 0
     for time, frame in video.decode(span.start + half if span.start else 0):
@@ -66,15 +66,15 @@ def frames_in_order(video: Video, span: Span, length: int, wanted: Sequence[int]
             count += 1
     if count != length:
         hint = "is it cut short?" if count < length else "prepare.match_frames=timestamp goes by the rows"
-        raise Broken(f"{span.path} has {count} frames for its {length} rows ({hint})")
+        raise BrokenEpisode(f"{span.path} has {count} frames for its {length} rows ({hint})")
 
 
-def frames_by_timestamp(video: Video, span: Span, timestamps: np.ndarray, fps: float) -> Frames:
+def frames_by_timestamp(video: Video, span: VideoSpan, timestamps: np.ndarray, fps: float) -> Frames:
     """The frame nearest to each of the rows' `timestamps`, which count from the episode's start."""
     times = span.start + timestamps
     if not (np.isfinite(times).all() and (np.diff(times) > 0).all()):
-        raise Broken("its timestamps do not rise")
+        raise BrokenEpisode("its timestamps do not rise")
     for time, (found, frame) in zip(times, video.nearest(times.tolist()), strict=True):
         if abs(found - time) > 0.51 / min(video.rate, fps) or found >= (span.stop or np.inf) - 1e-4:
-            raise Broken(f"{span.path} has no frame of it at {time:.3f} s")
+            raise BrokenEpisode(f"{span.path} has no frame of it at {time:.3f} s")
         yield video.pixels(frame)

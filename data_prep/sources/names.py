@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 
 
 def declared_names(declared: object) -> list[str]:
@@ -39,7 +39,7 @@ def match_names(kind: str, names: Sequence[str], wanted: Sequence[str], source: 
         return None
     if sorted(have) != sorted(want):
         raise UserError(
-            f"the {kind} values of {source} are {some(names, 20)}, and those of {other} are {some(wanted, 20)}. "
+            f"the {kind} values of {source} are {format_list(names, 20)}, and those of {other} are {format_list(wanted, 20)}. "
             "If they are the same quantities in the same units, give each of the first its name from the second, as "
             f"prepare.sources={{{source}: {{{kind}_names: [...]}}}}; otherwise they cannot be used together"
         )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageOps
 
-from wamkit.data_prep.sources.base import Broken
+from wamkit.data_prep.sources.base import BrokenEpisode
 
 LEAST_SIDE = 16  # a smaller array is a matrix of values
 _DEPTH = re.compile(r"depths?([_-]?(map|image|img|raw|mm|\d+))*($|[./](?!.*(rgb|colou?r)))", re.IGNORECASE)
@@ -29,7 +29,9 @@ def count_channels(shape: Sequence[int | None]) -> int | None:
 def to_rgb(image: np.ndarray) -> np.ndarray:
     """uint8 [height, width, 3] from a grey, RGB or RGBA array."""
     if image.dtype != np.uint8:
-        raise Broken(f"a camera holds {image.dtype}, not 8-bit pictures; convert it, or choose with prepare.cameras")
+        raise BrokenEpisode(
+            f"a camera holds {image.dtype}, not 8-bit pictures; convert it, or choose with prepare.cameras"
+        )
     image = np.atleast_3d(image)
     image = image.transpose(1, 2, 0) if image.shape[2] > 4 else image
     return image.repeat(3, 2) if image.shape[2] == 1 else image[..., :3]

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from wamkit.data_prep.sources.base import Broken, parsing
+from wamkit.data_prep.sources.base import BrokenEpisode, parsing
 from wamkit.data_prep.sources.folder import Folder
 
 
@@ -40,16 +40,16 @@ def read_records(folder: Folder, path: str) -> Iterator[dict[str, Any]]:
 def numbers(table: pa.Table, name: str) -> np.ndarray:
     """A column of numbers, or of lists of them to any depth, as float64 [rows, values]. A null becomes NaN."""
     if name not in table.column_names:
-        raise Broken(f"its table has no column {name}")
+        raise BrokenEpisode(f"its table has no column {name}")
     values = table[name].combine_chunks()
     if isinstance(values, pa.ExtensionArray):
         values = values.storage
     while hasattr(values, "value_lengths"):
         if values.null_count or len(values.value_lengths().unique()) > 1:
-            raise Broken(f"{name} is missing in some rows, or not of one size")
+            raise BrokenEpisode(f"{name} is missing in some rows, or not of one size")
         values = values.flatten()
     if not any(test(values.type) for test in (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)):
-        raise Broken(f"{name} holds {values.type}, not numbers")
+        raise BrokenEpisode(f"{name} holds {values.type}, not numbers")
     return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False).reshape(len(table), -1)
 
 
@@ -57,7 +57,7 @@ def read_cells(folder: Folder, path: str, column: str, rows: Sequence[int]) -> I
     """One column's entries in the ascending `rows`, a few in memory at a time."""
     with open_table(folder, path) as file:
         if column not in file.schema_arrow.names:
-            raise Broken(f"{path} has no column {column}")
+            raise BrokenEpisode(f"{path} has no column {column}")
         ends = np.cumsum([0] + [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)])
         first = int(np.searchsorted(ends, rows[0], "right")) - 1
         batches = file.iter_batches(32, range(first, file.num_row_groups), [column], use_threads=False)

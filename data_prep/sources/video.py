@@ -10,7 +10,7 @@ from av.container import InputContainer
 from av.sidedata.sidedata import SideDataContainer, Type
 from av.video.reformatter import VideoReformatter
 
-from wamkit.data_prep.sources.base import Broken, parsing
+from wamkit.data_prep.sources.base import BrokenEpisode, parsing
 from wamkit.data_prep.sources.folder import Folder
 
 SUFFIXES = (
@@ -44,17 +44,17 @@ class Video:
     def __init__(self, container: InputContainer, path: str, threads: int) -> None:
         self.container, self.path = container, path
         if (stream := container.streams.best("video")) is None:
-            raise Broken(f"{path} holds no video")
+            raise BrokenEpisode(f"{path} holds no video")
         self.stream = container.streams.video[container.streams.video.index(stream)]
         if self.stream.codec_context is None or not self.stream.time_base:
-            raise Broken(f"{path} is damaged, or in a codec that FFmpeg does not know")
+            raise BrokenEpisode(f"{path} is damaged, or in a codec that FFmpeg does not know")
         self.stream.thread_type, self.stream.thread_count = "AUTO", threads
         # Decoders patch up damage without a word. H.264's marks such frames, and must forgive what a seek leaves out.
         if self.stream.codec_context.name != "h264":
             self.stream.codec_context.options = {"err_detect": "explode"}
         self.rate = float(self.stream.average_rate or self.stream.guessed_rate or 0)
         if not self.rate:
-            raise Broken(f"{path} has no frames")
+            raise BrokenEpisode(f"{path} has no frames")
         self._tick, self._origin = float(self.stream.time_base), self.stream.start_time or 0
         self.stated_duration = (self.stream.duration or 0) * self._tick  # 0 where the header has none
         self._pixel_aspect = self.stream.sample_aspect_ratio or 1
@@ -72,7 +72,7 @@ class Video:
                     lasts = packet.duration * self._tick if packet.duration else 1 / self.rate
                     end = max(end, (packet.pts - self._origin) * self._tick + lasts)
         if (stated := (self.container.duration or 0) / av.time_base) > max(end, longest) + 0.5:
-            raise Broken(f"{self.path} is cut short: it ends after {end:.1f} of {stated:.1f} s")
+            raise BrokenEpisode(f"{self.path} is cut short: it ends after {end:.1f} of {stated:.1f} s")
         return end
 
     def decode(self, start: float = 0) -> Iterator[Timed]:
@@ -100,7 +100,7 @@ class Video:
             else:
                 time = (stamp - self._origin) * self._tick - (held or 0) / self.rate
             if frame.is_corrupt and time > start - 1 / self.rate:
-                raise Broken(f"{self.path} is damaged or cut short at {time:.2f} s")
+                raise BrokenEpisode(f"{self.path} is damaged or cut short at {time:.2f} s")
             yield time, frame
 
     def nearest(self, times: Sequence[float]) -> Iterator[Timed]:
@@ -108,14 +108,14 @@ class Video:
         frames = self.decode(times[0])
         current, following = next(frames, None), next(frames, None)
         if current is None:
-            raise Broken(f"{self.path} has no frame at {times[0]:.2f} s; is it cut short?")
+            raise BrokenEpisode(f"{self.path} has no frame at {times[0]:.2f} s; is it cut short?")
         for time in times:
             # The margin settles ties alike, however the two times were rounded.
             while following and following[0] - time < time - current[0] - 1e-6:
                 current, following = following, next(frames, None)
             lasts = max((current[1].duration or 0) * self._tick, 1 / self.rate)
             if following is None and time > current[0] + 2 * lasts:
-                raise Broken(f"{self.path} is cut short: it has no frame at {time:.2f} s")
+                raise BrokenEpisode(f"{self.path} is cut short: it has no frame at {time:.2f} s")
             yield current
 
     def pixels(self, frame: av.VideoFrame) -> np.ndarray:
@@ -129,7 +129,9 @@ class Video:
         # The pixel at (x, y) is shown at (a·x + c·y, b·x + d·y).
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
         if min(abs(a), abs(b)) > 0.02 * max(abs(a), abs(b)):
-            raise Broken(f"{self.path} is shown turned by {frame.rotation}°, not by a right angle; encode it upright")
+            raise BrokenEpisode(
+                f"{self.path} is shown turned by {frame.rotation}°, not by a right angle; encode it upright"
+            )
         if abs(b) > abs(a):
             image, a, d = image.transpose(1, 0, 2), c, b
         return image[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
@@ -138,7 +140,7 @@ class Video:
 @contextmanager
 def open_video(folder: Folder, path: str, threads: int = 1) -> Iterator[Video]:
     if not folder.files[path].size:
-        raise Broken(f"{path} is empty")
+        raise BrokenEpisode(f"{path} is empty")
     with (
         folder.open(path) as file,
         parsing(path),

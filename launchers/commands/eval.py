@@ -4,14 +4,14 @@ import argparse
 from typing import Any, get_args
 
 from wamkit.configs.errors import UserError
-from wamkit.configs.evaluation import EvalSettings, Protocol
+from wamkit.configs.evaluation import EvalProtocol, EvalSettings
 from wamkit.configs.load import validate
-from wamkit.configs.signals import INTERRUPTED
-from wamkit.launchers.arguments import add_cluster, cluster_of, parse_share
+from wamkit.configs.system.signals import INTERRUPTED
+from wamkit.launchers.commands.arguments import add_cluster, cluster_of, parse_share
 from wamkit.launchers.commands.serve import add_loading, loading_of
-from wamkit.launchers.evaluating import Model, identify, play
+from wamkit.launchers.workflows.evaluation import ModelSource, identify, play
 from wamkit.pipeline.evaluation.benchmark import Benchmark
-from wamkit.pipeline.evaluation.results import Ledger, describe, summarize
+from wamkit.pipeline.evaluation.results import EvalFolder, describe, summarize
 from wamkit.pipeline.simulators import robotwin
 from wamkit.pipeline.simulators.libero import Libero
 from wamkit.pipeline.simulators.libero_plus import LiberoPlus
@@ -29,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--tasks", metavar="A,B", help="tasks, LIBERO suites or `all`")
     option("--groups", metavar="A,B", help="perturbations, or `all`")
     option("--trials", metavar="N", help="episodes of each task in each group")
-    option("--protocol", choices=get_args(Protocol), help="paper: Simple-WAM's seeds, noise, MuJoCo and instructions")
+    option(
+        "--protocol", choices=get_args(EvalProtocol), help="paper: Simple-WAM's seeds, noise, MuJoCo and instructions"
+    )
     option("--seed", metavar="N", help="of the scenes and the policy's noise (default: 0)")
     option("--replan", metavar="N", help="steps used of each chunk (default: 10)")
     option("--max-steps", metavar="N", help="end episodes sooner than the benchmark does")
@@ -47,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     given = {name: value for name in EvalSettings.model_fields if (value := vars(args)[name]) is not None}
-    settings, model = validate(EvalSettings, given), Model(args.model, loading_of(args))
+    settings, model = validate(EvalSettings, given), ModelSource(args.model, loading_of(args))
     cluster = cluster_of(args)
     if sum(map(bool, (cluster, args.part, args.gather))) > 1:
         raise UserError("give only one of --cluster, --part and --gather")
@@ -62,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         return _read_robotwin(args, model, settings)
     benchmark = BENCHMARKS[args.benchmark](settings)
     episodes = benchmark.episodes()
-    ledger = Ledger(args.out, identify(model, benchmark.preset) | benchmark.rules)
+    ledger = EvalFolder(args.out, identify(model, benchmark.preset) | benchmark.rules)
     if ledger.has_finished_any() and not ledger.setup["model_id"] and not args.same_model:
         raise UserError(
             f"{args.out} has episodes already, and {args.model} does not say which model it has; "
@@ -70,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         )
     scenes = list(dict.fromkeys(episode.scene for episode in episodes))
     if cluster:
-        from wamkit.launchers import stages
+        from wamkit.launchers.slurm import stages
 
         options = given | {"benchmark": args.benchmark, "out": args.out}
         stages.send(stages.eval_chain(cluster, model, options, min(settings.jobs, len(scenes))), args.dry_run)
@@ -87,13 +89,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _read_robotwin(args: argparse.Namespace, model: Model, settings: EvalSettings) -> int:
+def _read_robotwin(args: argparse.Namespace, model: ModelSource, settings: EvalSettings) -> int:
     identity = identify(model, "plain")
-    _report(Ledger(args.out, identity), robotwin.read_results(args.read, identity["model_id"], settings) | identity)
+    _report(EvalFolder(args.out, identity), robotwin.read_results(args.read, identity["model_id"], settings) | identity)
     return 0
 
 
-def _report(ledger: Ledger, results: dict[str, Any]) -> None:
+def _report(ledger: EvalFolder, results: dict[str, Any]) -> None:
     ledger.write_results(results)
     print(f"{describe(results)}\nResults: {ledger.results_url}")
     if results["crashed"]:

@@ -12,12 +12,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from wamkit.checkpoints.export import export, find_weights
-    from wamkit.checkpoints.export_released import export_released
+    from wamkit.checkpoints.export import export_model, find_weights
+    from wamkit.checkpoints.formats.fastwam_export import export_fastwam
 
     if args.format == "pt":
         spec, origin, tensors, precision, _ = find_weights(args.source, args.step)
-        print(export_released(args.out, spec, tensors, args.precision or precision, origin.step))
+        print(export_fastwam(args.out, spec, tensors, args.precision or precision, origin.step))
     else:
-        export(args.source, args.out, args.step, args.precision)
+        export_model(args.source, args.out, args.step, args.precision)
     print(f"Model: {args.out}")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from wamkit.launchers.arguments import add_settings, positionals_of, settings_of
+from wamkit.launchers.commands.arguments import add_settings, positionals_of, settings_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def run(args: argparse.Namespace) -> None:
     settings = settings_of(args)
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    from wamkit.launchers.downloads import fetch_for_prepare
+    from wamkit.launchers.workflows.downloads import fetch_for_prepare
     from wamkit.pipeline.training.start import locate_start
 
     fetch_for_prepare(positionals_of(args), settings, offline=False)

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from wamkit.pipeline.importing import import_released, unrecorded
+    from wamkit.launchers.workflows.importing import import_fastwam, unrecorded
 
     if args.config is None:
         raise UserError(
@@ -25,5 +25,5 @@ def run(args: argparse.Namespace) -> None:
             f"with a `KEY: VALUE` line for each of:\n{unrecorded(Settings())}"
         )
     settings = load_settings(args.config, args.overrides)
-    import_released(args.file, args.stats, args.out, settings, parse_overrides(args.overrides))
+    import_fastwam(args.file, args.stats, args.out, settings, parse_overrides(args.overrides))
     print(f"Model: {args.out}")

@@ -7,10 +7,10 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
 from wamkit.configs.settings import Settings
-from wamkit.launchers.arguments import add_settings, positionals_of, settings_of
+from wamkit.configs.system import storage
+from wamkit.launchers.commands.arguments import add_settings, positionals_of, settings_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from wamkit.configs.cluster import load_cluster
-from wamkit.launchers.arguments import add_settings, check_ready_shards, settings_of
+from wamkit.launchers.commands.arguments import add_settings, check_ready_shards, settings_of
 
 TITLES = {
     "memory_gb": "Memory on each GPU",
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     if args.cluster:
         cluster = load_cluster(args.cluster)
         world = cluster.nodes * cluster.processes(settings.launch)
-    from wamkit.pipeline.estimate import estimate
+    from wamkit.pipeline.runtime.plan import estimate
 
     plan = estimate(settings, world, args.gpu_gb)
     if args.json:

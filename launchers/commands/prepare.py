@@ -9,12 +9,19 @@ import torch
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.settings import Settings
-from wamkit.configs.signals import INTERRUPTED, on_stop_signal
+from wamkit.configs.system.signals import INTERRUPTED, on_stop_signal
 from wamkit.data_prep import prepare as steps
-from wamkit.data_prep.plan import Plan
-from wamkit.data_prep.worker import Job, run_jobs
-from wamkit.launchers.arguments import add_cluster, add_settings, cluster_of, parse_share, positionals_of, settings_of
-from wamkit.launchers.local import run_processes
+from wamkit.data_prep.plan import PreparePlan
+from wamkit.data_prep.worker import PartJob, run_jobs
+from wamkit.launchers.commands.arguments import (
+    add_cluster,
+    add_settings,
+    cluster_of,
+    parse_share,
+    positionals_of,
+    settings_of,
+)
+from wamkit.launchers.local.processes import run_processes
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +46,7 @@ def prepare_or_queue(
 ) -> int:
     if not (cluster := cluster_of(args)):
         return 0 if prepare(sources, out, settings, share) else INTERRUPTED
-    from wamkit.launchers import stages
+    from wamkit.launchers.slurm import stages
 
     chain = stages.new_chain(cluster, settings)
     if stages.add_prepare(chain, sources, out):
@@ -71,7 +78,7 @@ def _prepare(sources: Sequence[str], out: str, settings: Settings, share: tuple[
         return _encode_and_commit(plan, settings, gpus, share)
 
 
-def _encode_and_commit(plan: Plan, settings: Settings, gpus: int, share: tuple[int, int] | None) -> bool:
+def _encode_and_commit(plan: PreparePlan, settings: Settings, gpus: int, share: tuple[int, int] | None) -> bool:
     jobs = steps.begin(plan, share or (0, 1))
     if jobs:
         log.info("parts to encode: %d", len(jobs))
@@ -82,7 +89,7 @@ def _encode_and_commit(plan: Plan, settings: Settings, gpus: int, share: tuple[i
     return True
 
 
-def _work(plan: Plan, jobs: list[Job], gpus: int, index: int, count: int) -> bool:
+def _work(plan: PreparePlan, jobs: list[PartJob], gpus: int, index: int, count: int) -> bool:
     device = torch.device("cuda", index % gpus) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)

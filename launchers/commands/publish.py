@@ -2,7 +2,7 @@
 
 import argparse
 
-from wamkit.configs import storage
+from wamkit.configs.system import storage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

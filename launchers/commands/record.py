@@ -2,14 +2,14 @@
 
 import argparse
 
-from wamkit.configs.errors import some
+from wamkit.configs.errors import format_list
 from wamkit.pipeline.simulators.metaworld import SAMPLE_TASKS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder for the LeRobot dataset")
     parser.add_argument(
-        "--tasks", nargs="+", default=SAMPLE_TASKS, metavar="TASK", help=f"(default: {some(SAMPLE_TASKS)})"
+        "--tasks", nargs="+", default=SAMPLE_TASKS, metavar="TASK", help=f"(default: {format_list(SAMPLE_TASKS)})"
     )
     parser.add_argument("--demos", type=int, default=25, help="successful episodes of each task (default: 25)")
     parser.add_argument("--seed", type=int, default=0, help="chooses where the objects stand (default: 0)")

@@ -5,7 +5,7 @@ import json
 from contextlib import ExitStack, closing
 
 from wamkit.configs.errors import UserError
-from wamkit.launchers.arguments import add_settings, settings_of
+from wamkit.launchers.commands.arguments import add_settings, settings_of
 from wamkit.launchers.commands.serve import add_loading, loading_of
 
 
@@ -25,9 +25,9 @@ def run(args: argparse.Namespace) -> None:
     if not args.out.lower().endswith(".png"):
         raise UserError(f"--out {args.out} should end in .png")
 
-    from wamkit.pipeline.policy import Policy
-    from wamkit.pipeline.replay import Actor, plot, replay
-    from wamkit.pipeline.serving.client import RemotePolicy, is_address
+    from wamkit.pipeline.inference.client import RemotePolicy, is_address
+    from wamkit.pipeline.inference.policy import Policy
+    from wamkit.pipeline.inference.replay import Actor, plot, replay
 
     with ExitStack() as stack:
         if is_address(args.model):

@@ -4,11 +4,11 @@ import argparse
 import re
 from pathlib import PurePosixPath
 
-from wamkit.configs import storage
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.settings import Settings
-from wamkit.configs.signals import INTERRUPTED
-from wamkit.launchers.arguments import (
+from wamkit.configs.system import storage
+from wamkit.configs.system.signals import INTERRUPTED
+from wamkit.launchers.commands.arguments import (
     add_cluster,
     add_settings,
     check_ready_shards,
@@ -16,8 +16,8 @@ from wamkit.launchers.arguments import (
     positionals_of,
     settings_of,
 )
-from wamkit.launchers.placement import this_task
-from wamkit.launchers.training import describe_result, train_here
+from wamkit.launchers.local.placement import this_task
+from wamkit.launchers.workflows.training import describe_result, train_here
 from wamkit.pipeline.training.schedule import plan_batches
 
 
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     publish = ["publish", f"--repo={args.publish}", model]
 
     if cluster := cluster_of(args):
-        from wamkit.launchers import stages
+        from wamkit.launchers.slurm import stages
 
         chain = stages.new_chain(cluster, settings)
         if args.publish and chain.cluster.offline:
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         stages.send(chain, args.dry_run)
         return 0
 
-    from wamkit.checkpoints.export import export
+    from wamkit.checkpoints.export import export_model
     from wamkit.launchers.cli import main
     from wamkit.launchers.commands.prepare import prepare
 
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         plan_batches(settings, task.processes)
         if (sources and not prepare(sources, shards, settings)) or not train_here(settings, task):
             return INTERRUPTED
-    export(run_dir, model)
+    export_model(run_dir, model)
     print(f"{describe_result(run_dir)}\nThe model is in {model}")
     return main(publish) if args.publish else 0
 
@@ -112,10 +112,10 @@ def _check(settings: Settings, sources: list[str], model: str, repo: str | None)
         used = ShardSet(shards, checkpoint.manifest.run.data_version).manifest if checkpoint else held
         found = {entry.source.name for entry in used.sources}
         if checkpoint and found != named:
-            raise UserError(f"{run_dir} began on other data ({some(sorted(found))}); choose another run.dir")
+            raise UserError(f"{run_dir} began on other data ({format_list(sorted(found))}); choose another run.dir")
         if extra := sorted(found - named):
             raise UserError(
-                f"{shards} also holds {some(extra)}, which would be trained on too; "
+                f"{shards} also holds {format_list(extra)}, which would be trained on too; "
                 "name every source, give the shards in their place, or choose another data.shards"
             )
     if repo:

@@ -68,8 +68,8 @@ def run(args: argparse.Namespace) -> None:
     settings = validate(ServeSettings, given)
 
     from wamkit.checkpoints.folder import read_model
-    from wamkit.pipeline.policy import Policy
-    from wamkit.pipeline.serving.server import Server
+    from wamkit.pipeline.inference.policy import Policy
+    from wamkit.pipeline.inference.server import Server
 
     config = read_model(args.model, args.revision).config
     server = Server(config.spec, settings, os.environ.get(API_KEY))

@@ -7,22 +7,22 @@ from collections.abc import Sequence
 from functools import partial
 
 from wamkit.checkpoints.folder import read_model
-from wamkit.configs import storage
-from wamkit.configs.errors import UserError, some, suggest
+from wamkit.configs.errors import UserError, format_list, suggest
 from wamkit.configs.load import dotted, parse_overrides
-from wamkit.configs.signals import INTERRUPTED, on_stop_signal
 from wamkit.configs.study import load_study
+from wamkit.configs.system import storage
+from wamkit.configs.system.signals import INTERRUPTED, on_stop_signal
 from wamkit.data_prep.prepare import checked_plan
 from wamkit.data_prep.shards import ShardSet, latest
-from wamkit.launchers.arguments import add_cluster, cluster_of, overrides_of, positionals_of
+from wamkit.launchers.commands.arguments import add_cluster, cluster_of, overrides_of, positionals_of
 from wamkit.launchers.commands.run import holds_shards
-from wamkit.launchers.fresh import run_command, run_fresh
-from wamkit.launchers.local import run_processes
-from wamkit.launchers.ready_shards import check_prepare_settings
-from wamkit.launchers.study_checks import check_actions, check_tests, open_simulators
-from wamkit.launchers.studying import Work, queue, refuse_if_queued, run_share
+from wamkit.launchers.local.isolated import run_command, run_isolated
+from wamkit.launchers.local.processes import run_processes
+from wamkit.launchers.workflows.ready_shards import check_prepare_settings
+from wamkit.launchers.workflows.study_checks import check_actions, check_tests, open_simulators
+from wamkit.launchers.workflows.study_steps import Work, queue, refuse_if_queued, run_share
 from wamkit.pipeline.study.folder import StudyFolder, plan_as_begun
-from wamkit.pipeline.study.plan import PLAN, Plan, plan_study, read_plan, shared_settings
+from wamkit.pipeline.study.plan import PLAN, StudyPlan, plan_study, read_plan, shared_settings
 from wamkit.pipeline.study.report import write_report
 from wamkit.pipeline.study.timing import time_models
 
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("name the study: metaworld, libero, robotwin, draws or a file")
     stored = None if works else read_plan(out)
     if words and storage.absolute(words[0]) == storage.join(out, PLAN):
-        plan: Plan | None = plan_as_begun(out, overrides)
+        plan: StudyPlan | None = plan_as_begun(out, overrides)
     else:
         plan = plan_study(load_study(words[0]), overrides) if words else stored
     if not plan or not (works or stored):
@@ -122,7 +122,7 @@ def _work(folder: StudyFolder, data: list[str], args: argparse.Namespace) -> boo
         folder.check_data(shards)
     if evaluates and work.trains and any(map(folder.is_untrained, folder.runs)):
         check_actions(folder, ShardSet(shards).manifest.inputs.action_dim)
-        if not _succeeded(run_fresh(partial(open_simulators, folder)), "opening a simulator"):
+        if not _succeeded(run_isolated(partial(open_simulators, folder)), "opening a simulator"):
             return False
     return run_processes(partial(run_share, work), args.parallel)
 
@@ -150,7 +150,7 @@ def _succeeded(status: int, step: str) -> bool:
 def _finish(folder: StudyFolder, steps: Sequence[str]) -> int:
     folder.forget_results()
     # Apart, so that a model which does not fit in memory cannot take the report with it.
-    timing = run_fresh(partial(time_models, folder)) if "timing" in steps else 0
+    timing = run_isolated(partial(time_models, folder)) if "timing" in steps else 0
     if timing == INTERRUPTED:
         return INTERRUPTED
     if "report" in steps:
@@ -161,7 +161,7 @@ def _finish(folder: StudyFolder, steps: Sequence[str]) -> int:
     if "eval" in steps:
         _ask_for_robotwin(folder)
     if missing:
-        raise UserError(f"not finished: {some(missing, 3)}; see the messages above, then run this again")
+        raise UserError(f"not finished: {format_list(missing, 3)}; see the messages above, then run this again")
     return 0
 
 

@@ -2,10 +2,10 @@
 
 import argparse
 
-from wamkit.configs.signals import INTERRUPTED
-from wamkit.launchers.arguments import add_cluster, add_settings, check_ready_shards, cluster_of, settings_of
-from wamkit.launchers.placement import this_task
-from wamkit.launchers.training import describe_result, train_here
+from wamkit.configs.system.signals import INTERRUPTED
+from wamkit.launchers.commands.arguments import add_cluster, add_settings, check_ready_shards, cluster_of, settings_of
+from wamkit.launchers.local.placement import this_task
+from wamkit.launchers.workflows.training import describe_result, train_here
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> int:
     settings = settings_of(args)
     check_ready_shards(args, settings)
     if cluster := cluster_of(args):
-        from wamkit.launchers import stages
+        from wamkit.launchers.slurm import stages
 
         chain = stages.new_chain(cluster, settings)
         stages.add_train(chain)

@@ -14,7 +14,7 @@ from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.bench import shapes
 from wamkit.pipeline.bench.measure import Figures, device_name, fitting, rounded
 from wamkit.pipeline.bench.step import loss_of
-from wamkit.pipeline.device import choose_device
+from wamkit.pipeline.runtime.device import choose_device
 
 PATHS = {"plain_bf16": ("bf16", True), "fast_bf16": ("bf16", False), "fp8": ("fp8", False)}
 PLAIN = ("train.compile=false", "train.attention=auto")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from wamkit.checkpoints import store
 from wamkit.checkpoints.tensors import Shapes, TensorFiles
-from wamkit.configs import storage
+from wamkit.configs.system import storage
 from wamkit.pipeline.bench.measure import Figures, add_repeats, device_name, forget_peaks, peaks, seconds_of, spread
 from wamkit.pipeline.bench.shapes import add_settings, read_settings, refuse_settings
 from wamkit.pipeline.bench.step import RANKS
@@ -22,7 +22,7 @@ from wamkit.pipeline.model.weights import stored_shapes, weight_table
 from wamkit.pipeline.training.lora import model_to_train
 from wamkit.pipeline.training.ranks import Placement, Ranks, join_ranks
 from wamkit.pipeline.training.saver import Saver
-from wamkit.pipeline.training.transfer import share_reading
+from wamkit.pipeline.training.transfer import broadcast_load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,4 +84,4 @@ def _gather(shapes: Shapes, values: Tensor, kind: str) -> Iterator[tuple[str, Te
 def _load(files: list[str], ranks: Ranks) -> None:
     for file in files:
         tensors = TensorFiles([file])
-        deque(share_reading(tensors.__getitem__, tensors.shapes, ranks), maxlen=0)
+        deque(broadcast_load(tensors.__getitem__, tensors.shapes, ranks), maxlen=0)

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from wamkit.checkpoints.folder import DTYPES
 from wamkit.configs.spec import HORIZON, LATENT_FRAMES, ModelSpec
-from wamkit.pipeline.acting.graphs import Recorder
 from wamkit.pipeline.bench.encoders import vae_flops
 from wamkit.pipeline.bench.measure import Figures, Floor, Work, add_repeats, add_trace, fitting, measure, rounded
 from wamkit.pipeline.bench.shapes import add_batch, add_settings, random_observation, random_policy, read_settings
-from wamkit.pipeline.counts import last_pass_values, matrix_values, video_tokens
-from wamkit.pipeline.device import choose_device
+from wamkit.pipeline.inference.graphs import Recorder
+from wamkit.pipeline.inference.policy import Observation, Policy
 from wamkit.pipeline.model.network import WorldActionModel
-from wamkit.pipeline.policy import Observation, Policy
+from wamkit.pipeline.runtime.counts import last_pass_values, matrix_values, video_tokens
+from wamkit.pipeline.runtime.device import choose_device
 
 STAGE_REPEATS = 20  # at most; only the whole chunk needs enough runs for a 99th percentile
 

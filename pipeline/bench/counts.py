@@ -15,7 +15,7 @@ from wamkit.pipeline.bench.shapes import add_batch, add_settings, read_settings,
 from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.synthetic import synthetic_batch
-from wamkit.pipeline.training.lora import meta_trainee
+from wamkit.pipeline.training.lora import build_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def count_training(settings: Settings, spec: ModelSpec, size: int, compiling: bo
     """Model and loss, forward and backward. The CPU's attention keeps what a flash kernel does."""
     mode, counter, loss = FakeTensorMode(allow_non_fake_inputs=True), Counter(), FlowLoss(spec.architecture)
     batch, noise = tree_map(mode.from_tensor, synthetic_batch(spec, size, draws=settings.train.action_draws))
-    model = meta_trainee(settings, spec, None)
+    model = build_model(settings, spec, None)
     with mode:
         model._apply(lambda weight: torch.empty(weight.shape, dtype=weight.dtype))
     if compiling:

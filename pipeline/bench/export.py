@@ -6,16 +6,16 @@ from functools import partial
 
 import torch
 
-from wamkit.checkpoints.export import export
+from wamkit.checkpoints.export import export_model
 from wamkit.checkpoints.folder import DTYPES, read_model
-from wamkit.configs import storage
+from wamkit.configs.system import storage
 from wamkit.pipeline.bench.measure import Figures, add_repeats, device_name, fitting, forget_peaks, peaks, seconds_of
 from wamkit.pipeline.bench.shapes import add_settings, read_settings
 from wamkit.pipeline.bench.stored import PlainFile, add_place, made_up_run, new_folder, store_weights
-from wamkit.pipeline.device import choose_device
 from wamkit.pipeline.model.initial import random_weight
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import load_weights, stored_shapes, weight_table
+from wamkit.pipeline.runtime.device import choose_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> Figures:
         forget_peaks(device)
         for _ in range(args.repeats):
             storage.remove(out)
-            exports.append(seconds_of(partial(export, run_dir, out), device))
+            exports.append(seconds_of(partial(export_model, run_dir, out), device))
         exporting = peaks(device)
         forget_peaks(device)
         loads = [seconds_of(partial(_load, out, device, dtype), device) for _ in range(args.repeats)]

@@ -17,7 +17,8 @@ from wamkit.pipeline.bench.measure import Figures, spread
 from wamkit.pipeline.bench.relay import delayed_s3
 from wamkit.pipeline.bench.shapes import add_settings, read_settings
 from wamkit.pipeline.bench.stored import add_place, new_folder
-from wamkit.pipeline.data import Dataset, training_batches
+from wamkit.pipeline.data.batches import training_batches
+from wamkit.pipeline.data.dataset import TrainingData
 
 WARM_UP = 1.0  # seconds, in which the prefetched batches are used up
 
@@ -61,7 +62,7 @@ def run(args: argparse.Namespace) -> Figures:
 def _measure(settings: DataSettings, size: int, seconds: float) -> Figures:
     numbers = [range(start, start + size) for start in range(0, int(20_000 * (seconds + WARM_UP)) + 2 * size, size)]
     began = time.perf_counter()
-    dataset = Dataset(settings, seed=0)
+    dataset = TrainingData(settings, seed=0)
     with closing(training_batches(dataset, dataset.scaling(), Architecture(), 0, numbers, pin=False)) as batches:
         next(batches)
         first, memory = time.perf_counter(), _resident()

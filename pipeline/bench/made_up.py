@@ -8,7 +8,7 @@ import torch
 from wamkit.configs.spec import HORIZON, LATENT_CHANNELS, LATENT_FRAMES, WINDOW_FRAMES, Inputs
 from wamkit.data_prep import shards
 from wamkit.data_prep.shards.layout import MANIFEST, index_path, version_path
-from wamkit.data_prep.shards.staging import Stage
+from wamkit.data_prep.shards.staging import StagingArea
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 
 PARTS, PART_WINDOWS = 8, 256  # what is really stored: at LIBERO's sizes, 120 MB of windows
@@ -21,7 +21,7 @@ def make_shards(url: str, inputs: Inputs, windows: int, instructions: int) -> No
     _store(url, inputs, min(instructions, STORED_TEXTS))
     stored = shards.ShardSet(url)
     index, episodes = stored.index(0), -(-windows // EPISODE_WINDOWS)
-    with closing(Stage(url, "commit")) as stage:
+    with closing(StagingArea(url, "commit")) as stage:
         with (stage.folder / "windows.bin").open("wb") as file:
             for start in range(0, windows, 1 << 18):
                 numbers = np.arange(start, min(start + (1 << 18), windows))
@@ -61,7 +61,7 @@ def _store(url: str, inputs: Inputs, texts: int) -> None:
     for number in range(PARTS):
         with shards.WindowWriter(url, source, number) as part:
             actions, state = random(PART_WINDOWS + HORIZON, inputs.action_dim), random(PART_WINDOWS, inputs.state_dim)
-            part.begin(shards.Episode(number, str(number), "task"), PART_WINDOWS, actions.numpy(), state.numpy())
+            part.begin(shards.EpisodeRecord(number, str(number), "task"), PART_WINDOWS, actions.numpy(), state.numpy())
             for frame in range(PART_WINDOWS):
                 tensors = {
                     "latents": random(LATENT_CHANNELS, LATENT_FRAMES, *inputs.latent_size).bfloat16(),

@@ -16,8 +16,8 @@ import torch
 from torch.profiler import profile
 
 from wamkit.configs.errors import UserError
-from wamkit.pipeline.counts import peak_bytes, peak_flops, synchronize
-from wamkit.pipeline.device import if_out_of_memory
+from wamkit.pipeline.runtime.counts import peak_bytes, peak_flops, synchronize
+from wamkit.pipeline.runtime.device import if_out_of_memory
 
 Work = Callable[[], object]
 Figures = dict[str, Any]

@@ -36,7 +36,7 @@ from wamkit.pipeline.bench.measure import (
     write_trace,
 )
 from wamkit.pipeline.bench.shapes import add_settings, read_settings
-from wamkit.pipeline.device import choose_device
+from wamkit.pipeline.runtime.device import choose_device
 
 CAMERAS = ("front", "wrist")  # for settings that name none
 

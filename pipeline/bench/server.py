@@ -15,10 +15,10 @@ from wamkit.configs.model import SIZES
 from wamkit.configs.serve import ServeSettings
 from wamkit.pipeline.bench.measure import Figures, device_name, fitting, forget_peaks, peaks, positive, rounded, spread
 from wamkit.pipeline.bench.shapes import add_settings, random_observation, random_policy, read_settings, refuse_settings
-from wamkit.pipeline.device import choose_device
-from wamkit.pipeline.policy import Observation, Policy, Request
-from wamkit.pipeline.serving.client import RemotePolicy
-from wamkit.pipeline.serving.server import Server
+from wamkit.pipeline.inference.client import RemotePolicy
+from wamkit.pipeline.inference.policy import Observation, Policy, PreparedObservation
+from wamkit.pipeline.inference.server import Server
+from wamkit.pipeline.runtime.device import choose_device
 
 WARM_UP = 10
 
@@ -63,11 +63,11 @@ def _time_acting(policy: Policy) -> list[float]:
     """Notes each time from `prepare` to the end of `run`, which is `act`, so that its jitter can be left out."""
     prepare, finish, seconds = policy.prepare, policy.run, []
 
-    def timed_prepare(observation: Observation) -> Request:
+    def timed_prepare(observation: Observation) -> PreparedObservation:
         seconds.append(time.perf_counter())
         return prepare(observation)
 
-    def timed_run(requests: Sequence[Request]) -> np.ndarray:
+    def timed_run(requests: Sequence[PreparedObservation]) -> np.ndarray:
         actions = finish(requests)
         seconds[-1] = time.perf_counter() - seconds[-1]
         return actions

@@ -11,14 +11,14 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings, parse_overrides
 from wamkit.configs.settings import Settings, TrainSettings
 from wamkit.configs.spec import ModelSpec
-from wamkit.pipeline.acting.fp8 import require_acting_fp8
 from wamkit.pipeline.bench.encoders import RandomText, random_codec
 from wamkit.pipeline.bench.measure import positive
-from wamkit.pipeline.estimate import assumed_inputs
+from wamkit.pipeline.inference.fp8 import require_acting_fp8
+from wamkit.pipeline.inference.policy import Observation, Policy
 from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.model.network import WorldActionModel
-from wamkit.pipeline.policy import Observation, Policy
-from wamkit.pipeline.training.lora import meta_trainee
+from wamkit.pipeline.runtime.plan import assumed_inputs
+from wamkit.pipeline.training.lora import build_model
 
 
 def add_settings(parser: argparse.ArgumentParser, default: str = "libero") -> None:
@@ -62,7 +62,7 @@ def _filled(model: WorldActionModel, device: torch.device) -> WorldActionModel:
 
 
 def random_trainee(settings: Settings, spec: ModelSpec, device: torch.device) -> WorldActionModel:
-    model = _filled(meta_trainee(settings, spec, device), device)
+    model = _filled(build_model(settings, spec, device), device)
     if settings.compiles_on(device.type):
         compile_blocks(model)
     return model

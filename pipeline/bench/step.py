@@ -19,11 +19,11 @@ from wamkit.pipeline.bench.shapes import (
     refuse_settings,
     training_batch,
 )
-from wamkit.pipeline.counts import training_flops
-from wamkit.pipeline.device import choose_device
 from wamkit.pipeline.model.batch import to_device
 from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.synthetic import synthetic_batch
+from wamkit.pipeline.runtime.counts import training_flops
+from wamkit.pipeline.runtime.device import choose_device
 
 RANKS = 8
 

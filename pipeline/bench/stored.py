@@ -12,9 +12,9 @@ from torch import Tensor
 
 from wamkit.checkpoints import store
 from wamkit.checkpoints.tensors import Shapes, group_names, write_tensors
-from wamkit.configs import storage
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
+from wamkit.configs.system import storage
 from wamkit.pipeline.bench.measure import Figures, rounded, spread
 from wamkit.pipeline.training.saver import FILE_VALUES
 
@@ -48,7 +48,9 @@ def store_weights(run_dir: str, run: store.Run, shapes: Shapes, read: Callable[[
         write_tensors(
             storage.join(store.checkpoint_url(run_dir, 1), file), {name: read(name).float() for name in names}
         )
-    store.commit(run_dir, store.Manifest(run=run, progress=store.Progress(step=1), files={"weights": list(groups)}))
+    store.commit(
+        run_dir, store.CheckpointManifest(run=run, progress=store.Progress(step=1), files={"weights": list(groups)})
+    )
 
 
 class PlainFile:

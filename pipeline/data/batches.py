@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 from wamkit.configs.model import Architecture
 from wamkit.configs.spec import Scaling
-from wamkit.pipeline.data.dataset import Dataset
+from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.data.loader import Loader, Recipe
 from wamkit.pipeline.data.order import Order
 from wamkit.pipeline.data.worker import Worker
@@ -17,7 +17,7 @@ VALIDATION_SEED = 2**63  # above every `run.seed`
 
 
 def training_batches(
-    dataset: Dataset,
+    dataset: TrainingData,
     scaling: Scaling,
     architecture: Architecture,
     seed: int,
@@ -39,7 +39,7 @@ def training_batches(
 
 
 def validation_batches(
-    dataset: Dataset, scaling: Scaling, architecture: Architecture, numbers: Sequence[range]
+    dataset: TrainingData, scaling: Scaling, architecture: Architecture, numbers: Sequence[range]
 ) -> Batches:
     """The same samples and noise at every call, for numbers below `dataset.validation_size`."""
     order = Order(dataset.checked, VALIDATION_SEED)

@@ -4,10 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
-from wamkit.configs import storage
 from wamkit.configs.data import DataSettings
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.spec import Scaling
+from wamkit.configs.system import storage
 from wamkit.data_prep.shards import ShardSet
 from wamkit.data_prep.shards.layout import digest
 from wamkit.pipeline.data.order import Pool
@@ -17,7 +17,7 @@ from wamkit.pipeline.data.statistics import choose_scaling, describe_scaling
 MAX_VIDEO_SHARE = 0.5
 
 
-class Dataset:
+class TrainingData:
     """Reads the manifest and the episode tables only, so it is cheap to build in order to check settings.
 
     A run that has begun gives the `version` of the shards and the `fingerprint` that it began with.
@@ -38,9 +38,9 @@ class Dataset:
         self._split(assign_roles(self._indexes, settings, seed))
         if fingerprint not in (None, self.fingerprint):
             self._split(assign_roles(self._indexes, settings, seed, format_1=True))
-        if wrong := [value for value in settings.delta_actions if value >= self.inputs.action_dim]:
+        if wrong := [value for value in settings.zero_pad_actions if value >= self.inputs.action_dim]:
             raise UserError(
-                f"data.delta_actions has {wrong[0]}, but actions have {self.inputs.action_dim} values, from 0"
+                f"data.zero_pad_actions has {wrong[0]}, but actions have {self.inputs.action_dim} values, from 0"
             )
         if version is None and fingerprint is None:  # A run that has begun can no longer change these.
             self._refuse_idle_settings()
@@ -66,7 +66,7 @@ class Dataset:
             raise UserError("data.video_share=0 leaves out all of data.video_only; unset it, or use data.held_out")
         trained = {self._indexes[pool.source].source.name for pool in self.training}
         if idle := sorted(set(self.settings.weights) - trained):
-            raise UserError(f"data.weights names {some(idle)}, of which nothing is trained on; leave that out")
+            raise UserError(f"data.weights names {format_list(idle)}, of which nothing is trained on; leave that out")
 
     def scaling(self) -> Scaling:
         """For a new run. One that has begun keeps its own."""

@@ -11,10 +11,10 @@ from wamkit.configs.data import DataSettings
 from wamkit.configs.model import Architecture
 from wamkit.configs.spec import HORIZON, SPACE_FACTOR, Inputs, Scaling
 from wamkit.data_prep.shards import ShardSet
-from wamkit.pipeline.data.order import Order, Sample
+from wamkit.pipeline.data.normalization import LIMIT, Normalizer
+from wamkit.pipeline.data.order import Order, WindowRef
 from wamkit.pipeline.model.batch import Batch, Conditions, Noise, pack_text
 from wamkit.pipeline.model.flow import draw_noise
-from wamkit.pipeline.scaling import LIMIT, Scaler
 
 TEXT_BYTES = 64 << 20  # of recent instructions, kept in memory; all of LIBERO's take 12 MB
 
@@ -46,7 +46,7 @@ class Embedding:
 
 class Pending(NamedTuple):
     numbers: range
-    samples: list[Sample]
+    samples: list[WindowRef]
     windows: list[Future[bytes]]
     texts: list[Embedding]  # each distinct instruction's
     which_text: list[int]
@@ -61,11 +61,11 @@ class Loader:
         self.inputs = self.shards.manifest.inputs
         self.visible = torch.stack([visible_cells(self.inputs, index.source.tiles) for index in self.shards.indexes])
         scaling = recipe.scaling
-        self.action_scaler = Scaler(scaling.action, scaling.mode, scaling.as_released)
-        self.state_scaler = Scaler(scaling.state, scaling.mode, scaling.as_released)
+        self.action_scaler = Normalizer(scaling.action, scaling.mode, scaling.as_released)
+        self.state_scaler = Normalizer(scaling.state, scaling.mode, scaling.as_released)
         self.target_limit = LIMIT if scaling.as_released else torch.inf
         self.is_delta = torch.tensor(
-            [value in recipe.settings.delta_actions for value in range(self.inputs.action_dim)]
+            [value in recipe.settings.zero_pad_actions for value in range(self.inputs.action_dim)]
         )
         self._texts: dict[tuple[int, int], Embedding] = {}  # least recently used first
         self._text_bytes = 0

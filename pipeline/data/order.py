@@ -47,7 +47,7 @@ class Pool(NamedTuple):
         return int(self.bounds[-1])
 
 
-class Sample(NamedTuple):
+class WindowRef(NamedTuple):
     source: int
     row: int
     has_actions: bool
@@ -58,7 +58,7 @@ class Order:
         self.pools, self.seed = pools, seed
         self.starts = [0, *accumulate(pool.quota for pool in pools)]
 
-    def __getitem__(self, number: int) -> Sample:
+    def __getitem__(self, number: int) -> WindowRef:
         epoch, position = divmod(number, self.starts[-1])
         position = permute(position, self.starts[-1], (self.seed, epoch))
         which = bisect_right(self.starts, position) - 1
@@ -68,4 +68,4 @@ class Order:
         if pool.quota % pool.size:
             window = permute(window, pool.size, (self.seed, lap, which))
         episode = pool.bounds.searchsorted(window, "right") - 1
-        return Sample(pool.source, int(pool.firsts[episode] + window - pool.bounds[episode]), pool.has_actions)
+        return WindowRef(pool.source, int(pool.firsts[episode] + window - pool.bounds[episode]), pool.has_actions)

@@ -10,9 +10,9 @@ from itertools import chain
 import numpy as np
 
 from wamkit.configs.data import DataSettings
-from wamkit.configs.errors import UserError, some, suggest
+from wamkit.configs.errors import UserError, format_list, suggest
 from wamkit.data_prep.shards.reader import SourceIndex
-from wamkit.pipeline.data.released import released_draw
+from wamkit.pipeline.data.paper_protocol import released_draw
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def _check_names(settings: DataSettings, sources: set[str], tasks: set[str]) -> 
             if name not in known:
                 raise UserError(f"data.{key}: the shards have no {what} named {name!r}; {suggest(name, sorted(known))}")
     if both := set(settings.held_out) & set(settings.video_only):
-        raise UserError(f"{some(sorted(both))} cannot be in both data.held_out and data.video_only")
+        raise UserError(f"{format_list(sorted(both))} cannot be in both data.held_out and data.video_only")
 
 
 def _twins(indexes: Sequence[SourceIndex]) -> set[int]:
@@ -119,5 +119,5 @@ def _spare(demos: dict[str, list[int]], roles: np.ndarray, count: int) -> list[i
     """All but the start of each task's draw, so that by default the 5-shot demos are among the 10-shot ones."""
     left = {task: [episode for episode in episodes if roles[episode] == Role.DEMO] for task, episodes in demos.items()}
     if short := [f"{task!r} has {len(episodes)}" for task, episodes in left.items() if len(episodes) < count]:
-        log.warning("data.demos_per_task=%d, but %s", count, some(short, 3))
+        log.warning("data.demos_per_task=%d, but %s", count, format_list(short, 3))
     return [episode for episodes in left.values() for episode in episodes[count:]]

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 
 from wamkit.checkpoints.folder import read_model
-from wamkit.configs import storage
 from wamkit.configs.data import DataSettings
-from wamkit.configs.errors import UserError, some
-from wamkit.configs.hub import hub_name
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.spec import MIN_RANGE, Inputs, Scaling, Statistics
+from wamkit.configs.system import storage
+from wamkit.configs.system.hub import hub_name
 from wamkit.data_prep.shards import ShardSet, moments
-from wamkit.pipeline.data.released import read_statistics, released_moments
+from wamkit.pipeline.data.normalization import LIMIT, Normalizer, far_out, is_constant, value_label, widened
+from wamkit.pipeline.data.paper_protocol import read_statistics, released_moments
 from wamkit.pipeline.data.splits import Role
-from wamkit.pipeline.scaling import LIMIT, Scaler, far_out, is_constant, label, widened
 
 TRAINED = {"action": [Role.DEMO], "state": [Role.DEMO, Role.VIDEO]}
 Roles = Sequence[np.ndarray]  # for each source, those of its episodes
@@ -38,19 +38,19 @@ def describe_scaling(shards: ShardSet, roles: Roles, scaling: Scaling) -> Iterat
     constant, clamped = [], []
     for part, used in TRAINED.items():
         statistics, names = getattr(scaling, part), _names(shards.manifest.inputs, part)
-        constant += [label(part, names, index) for index in np.flatnonzero(is_constant(statistics)).tolist()]
+        constant += [value_label(part, names, index) for index in np.flatnonzero(is_constant(statistics)).tolist()]
         if not statistics.min or (part == "action" and not scaling.as_released):
             continue
-        scaler, counts = Scaler(statistics, scaling.mode, scaling.as_released), torch.zeros(len(statistics.min))
+        scaler, counts = Normalizer(statistics, scaling.mode, scaling.as_released), torch.zeros(len(statistics.min))
         for index, chosen in zip(shards.indexes, _chosen(roles, used), strict=True):
             if (rows := index.episodes[part][chosen])["min"].size:
                 ends = torch.from_numpy(np.stack([rows["min"], rows["max"]]))
                 counts += scaler.is_clamped(ends).any(0).sum(0)
-        clamped += [f"{label(part, names, i)} in {n:,.0f} episodes" for i, n in enumerate(counts.tolist()) if n]
+        clamped += [f"{value_label(part, names, i)} in {n:,.0f} episodes" for i, n in enumerate(counts.tolist()) if n]
     if constant:
-        yield f"constant, and held so in acting: {some(constant)}"
+        yield f"constant, and held so in acting: {format_list(constant)}"
     if clamped:
-        yield f"clamped to ±{LIMIT:g} after normalising: {some(clamped)}"
+        yield f"clamped to ±{LIMIT:g} after normalising: {format_list(clamped)}"
 
 
 def _names(inputs: Inputs, part: str) -> tuple[str, ...]:
@@ -90,7 +90,9 @@ def _read_given(origin: str, inputs: Inputs) -> dict[str, Statistics]:
         for part in TRAINED:
             theirs, ours = _names(spec.inputs, part), _names(inputs, part)
             if theirs != ours and sorted(theirs) == sorted(ours):
-                raise UserError(f"{origin} has the {part} values in another order ({some(theirs)}) than the shards")
+                raise UserError(
+                    f"{origin} has the {part} values in another order ({format_list(theirs)}) than the shards"
+                )
     elif storage.exists(origin):
         action, state = read_statistics(origin)
     else:
@@ -109,9 +111,9 @@ def _require_fit(origin: str, part: str, given: Statistics, own: Statistics, nam
     span = np.maximum(own.max, given.max) - np.minimum(own.min, given.min)
     wrong |= is_constant(given) & (span >= MIN_RANGE if part == "action" else ~is_constant(own))
     lines = [
-        f"{label(part, names, i)} is {own.min[i]:.4g} to {own.max[i]:.4g} in the shards "
+        f"{value_label(part, names, i)} is {own.min[i]:.4g} to {own.max[i]:.4g} in the shards "
         f"and {given.min[i]:.4g} to {given.max[i]:.4g} there"
         for i in np.flatnonzero(wrong).tolist()
     ]
     if lines:
-        raise UserError(f"data.statistics={origin} does not fit: {some(lines, 3)}; use data.statistics=training")
+        raise UserError(f"data.statistics={origin} does not fit: {format_list(lines, 3)}; use data.statistics=training")

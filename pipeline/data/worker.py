@@ -21,8 +21,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from wamkit.configs.errors import StoreAway, UserError
-from wamkit.configs.signals import STOP_SIGNALS
+from wamkit.configs.errors import StoreUnavailable, UserError
+from wamkit.configs.system.signals import STOP_SIGNALS
 from wamkit.pipeline.data.loader import Loader, Pending, Recipe
 from wamkit.pipeline.model.batch import Batch, Conditions, Noise
 
@@ -144,7 +144,7 @@ def serve(descriptor: int, parent: int) -> None:
             sender.submit(send, *loader.finish(pending)).add_done_callback(_exit_if_failed)
         raise pending
     except (UserError, OSError) as error:
-        sender.submit(messages.send, error if isinstance(error, StoreAway) else UserError(str(error))).result()
+        sender.submit(messages.send, error if isinstance(error, StoreUnavailable) else UserError(str(error))).result()
     except Exception:
         sender.submit(messages.send, RuntimeError(f"a loader process failed:\n{traceback.format_exc()}")).result()
     finally:

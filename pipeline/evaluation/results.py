@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Self
 
-from wamkit.configs import storage
 from wamkit.configs.base import Frozen
 from wamkit.configs.errors import UserError
-from wamkit.configs.evaluation import HOW_IT_RUNS
+from wamkit.configs.evaluation import EXECUTION_OPTIONS
 from wamkit.configs.load import validate
+from wamkit.configs.system import storage
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode, Scene
 
 VERSION = 2
@@ -36,7 +36,7 @@ class Outcome(Frozen):
         return Episode(Scene(self.task, self.group), self.trial)
 
 
-class Ledger:
+class EvalFolder:
     """Each episode's file repeats the `setup`, so that jobs share nothing, and two setups can never be mixed."""
 
     def __init__(self, out: str, setup: dict[str, Any]) -> None:
@@ -89,7 +89,7 @@ def _read_stored(url: str, kind: str) -> dict[str, Any]:
     return content
 
 
-def summarize(benchmark: Benchmark, ledger: Ledger) -> dict[str, Any]:
+def summarize(benchmark: Benchmark, ledger: EvalFolder) -> dict[str, Any]:
     episodes = benchmark.episodes()
     if missing := [episode for episode in episodes if episode not in ledger.outcomes]:
         raise UserError(f"{len(missing)} of {len(episodes)} episodes have not run, such as {missing[0].name}")
@@ -155,7 +155,7 @@ def _tallies(outcomes: Iterable[Outcome], key: str) -> dict[str, Any]:
 
 def _title(benchmark: Benchmark, crashed: int) -> str:
     """For the model card, where a part of a benchmark must not pass for the whole."""
-    given = benchmark.settings.model_dump(exclude=set(HOW_IT_RUNS), exclude_defaults=True)
+    given = benchmark.settings.model_dump(exclude=set(EXECUTION_OPTIONS), exclude_defaults=True)
     notes = [f"{key} {', '.join(value) if isinstance(value, tuple) else value}" for key, value in given.items()]
     notes += [f"{crashed} crashed and left out"] if crashed else []
     return benchmark.name + (f" ({'; '.join(notes)})" if notes else "")

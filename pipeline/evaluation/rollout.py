@@ -8,9 +8,9 @@ import numpy as np
 
 from wamkit.configs.errors import UserError
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode, Scene, Simulator
-from wamkit.pipeline.evaluation.film import write_film
 from wamkit.pipeline.evaluation.results import Outcome
-from wamkit.pipeline.serving.client import RemotePolicy, request
+from wamkit.pipeline.evaluation.video import write_video
+from wamkit.pipeline.inference.client import RemotePolicy, request
 
 Waiting = Literal["simulator", "policy"]
 
@@ -44,7 +44,7 @@ class Player:
                 if done := simulator.advance(action, look=steps % settings.replan == 0 and steps < limit):
                     break
         if frames:
-            write_film(self._films[episode], frames)
+            write_video(self._films[episode], frames)
         found = {"steps": steps, "instruction": simulator.instruction, "renderer": os.environ.get("MUJOCO_GL")}
         return Outcome.of(episode, outcome="success" if done else "failure", **found)
 

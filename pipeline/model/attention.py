@@ -34,7 +34,7 @@ def frequencies(count: int, device: torch.device) -> Tensor:
     return 10000 ** (torch.arange(count, dtype=torch.float64, device=device) / -count)
 
 
-def rotation_table(grid: Sequence[int], head_dim: int, device: torch.device) -> Tensor:
+def rope_cache(grid: Sequence[int], head_dim: int, device: torch.device) -> Tensor:
     """[2, N, 1, d]: what multiplies a channel, and what multiplies its partner, at each point of the grid.
 
     It is no buffer, because casting the model to bf16 would cast a buffer too.
@@ -49,7 +49,7 @@ def rotation_table(grid: Sequence[int], head_dim: int, device: torch.device) -> 
     return torch.stack([torch.stack([cos, cos], -1), torch.stack([-sin, sin], -1)]).float().flatten(2)[:, :, None]
 
 
-def rotate(x: Tensor, table: Tensor) -> Tensor:
+def apply_rope(x: Tensor, table: Tensor) -> Tensor:
     """Turns channels (2j, 2j+1) of float32 [B, N, h, d] as complex numbers."""
     pairs = x.unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.settings import AttentionBackend
 from wamkit.pipeline.model.attention import KeysValues, attend
 from wamkit.pipeline.model.block import Block
@@ -46,7 +46,7 @@ BACKENDS: dict[AttentionBackend, Callable[[Tensor, KeysValues], Tensor]] = {
 def require_attention(setting: str, backend: AttentionBackend) -> None:
     """Raises a UserError, which names `setting`, if that back end is unknown or not installed. It needs no GPU."""
     if backend not in BACKENDS:
-        raise UserError(f"{setting}={backend!r} is not one of {some(get_args(AttentionBackend))}")
+        raise UserError(f"{setting}={backend!r} is not one of {format_list(get_args(AttentionBackend))}")
     if backend == "flash-attn":
         try:
             # The compiled part, which flash-attn-4 lacks and which fails if it was built for another torch.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from wamkit.pipeline.model.attention import KeysValues, attend, rotate
+from wamkit.pipeline.model.attention import KeysValues, apply_rope, attend
 
 EPS = 1e-6
 
@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
         return self.heads * self.head_dim
 
 
-def remade(cheap: Callable[..., T], *inputs: Any) -> T:
+def recompute(cheap: Callable[..., T], *inputs: Any) -> T:
     """Tells the compiler not to keep this large result for the backward pass, but to make it again there."""
     if torch.compiler.is_compiling() and torch.is_grad_enabled():
         return checkpoint(cheap, *inputs, use_reentrant=False)
@@ -37,7 +37,7 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=EPS), 1 + scale)
 
 
-class HeadsNorm(nn.Module):
+class QKNorm(nn.Module):
     """RMS norm across all heads together: [..., h·d] → float32 [..., h, d]."""
 
     def __init__(self, sizes: Sizes) -> None:
@@ -53,7 +53,7 @@ class HeadsNorm(nn.Module):
         return (x * torch.rsqrt(self.mean_square(x) + EPS) * self.weight).unflatten(-1, (-1, self.head_dim))
 
 
-class ContextReader(nn.Module):
+class CrossAttentionKV(nn.Module):
     """One layer's keys and values of the context.
 
     It stands apart from the block so that a sampler runs it once for all steps, and a block's shapes never vary.
@@ -62,7 +62,7 @@ class ContextReader(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.kv = nn.Linear(sizes.width, 2 * sizes.inner)
-        self.norm_k = HeadsNorm(sizes)
+        self.norm_k = QKNorm(sizes)
 
     def forward(self, rows: Tensor, index: Tensor) -> KeysValues:
         """Distinct `rows` [R, D] are projected once, then spread to the positions `index` [B, L + 1]."""
@@ -77,13 +77,13 @@ class SelfAttention(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.qkv = nn.Linear(sizes.width, 3 * sizes.inner)
-        self.norm_q, self.norm_k = HeadsNorm(sizes), HeadsNorm(sizes)
+        self.norm_q, self.norm_k = QKNorm(sizes), QKNorm(sizes)
         self.o = nn.Linear(sizes.inner, sizes.width)
 
     def project(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, KeysValues]:
         """The queries are left raw, since the last layer may not need them."""
         q, k, v = self.qkv(x.flatten(1, 2)).chunk(3, -1)
-        k = rotate(self.norm_k(k), rotation).to(v.dtype)
+        k = apply_rope(self.norm_k(k), rotation).to(v.dtype)
         return q, KeysValues(k, v.view_as(k))
 
 
@@ -91,7 +91,7 @@ class CrossAttention(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.q = nn.Linear(sizes.width, sizes.inner)
-        self.norm_q = HeadsNorm(sizes)
+        self.norm_q = QKNorm(sizes)
         self.o = nn.Linear(sizes.inner, sizes.width)
 
     def forward(self, x: Tensor, context: KeysValues, attend: Callable[[Tensor, KeysValues], Tensor]) -> Tensor:
@@ -126,10 +126,10 @@ class Block(nn.Module):
         if skip == groups:
             return x, own
 
-        q = rotate(self.self_attn.norm_q(q), rotation).to(q.dtype)
+        q = apply_rope(self.self_attn.norm_q(q), rotation).to(q.dtype)
         if video is not None:
             # Each draw of action noise needs a copy of the video's keys and values, which is too much to keep.
-            memory = remade(video.before_each, own, groups) if groups > 1 else video.before_each(own, groups)
+            memory = recompute(video.before_each, own, groups) if groups > 1 else video.before_each(own, groups)
             read = self.attend(q.reshape(-1, size, *q.shape[2:]), memory)
         elif groups == 1:
             read = self.attend(q, own)
@@ -143,4 +143,4 @@ class Block(nn.Module):
         x = torch.addcmul(x, gate1, self.self_attn.o(read).view_as(x))
         x = x + self.cross_attn(self.norm3(x), context, self.attend)
         up, gelu, down = self.ffn
-        return torch.addcmul(x, gate2, down(remade(gelu, up(remade(modulate, x, shift2, scale2))))), own
+        return torch.addcmul(x, gate2, down(recompute(gelu, up(recompute(modulate, x, shift2, scale2))))), own

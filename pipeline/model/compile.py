@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from wamkit.pipeline.model.attention import KeysValues
-from wamkit.pipeline.model.block import Block, ContextReader
+from wamkit.pipeline.model.block import Block, CrossAttentionKV
 
 # One block is compiled for each expert, for the last video layer, and for each batch size and gradient mode.
-VARIANTS = 64
+RECOMPILE_LIMIT = 64
 # Inductor chooses this fusion by the number of rows, and so would compile again for a batch of long prompts.
 FOR_ANY_ROWS = {"triton.mix_order_reduction": False}
 
@@ -19,13 +19,13 @@ FOR_ANY_ROWS = {"triton.mix_order_reduction": False}
 def compile_blocks(model: nn.Module, backend: Any = "inductor", fullgraph: bool = False) -> None:
     """Compiles each block and context reader of `model` in place, with those arguments of `torch.compile`."""
     config = torch._dynamo.config
-    config.recompile_limit = max(config.recompile_limit, VARIANTS)
+    config.recompile_limit = max(config.recompile_limit, RECOMPILE_LIMIT)
     compiled = partial(torch.compile, backend=backend, fullgraph=fullgraph, dynamic=False)
     # `forward` rather than the module, so that ZeRO 3's hooks on the module stay outside the graph.
     for module in model.modules():
         if isinstance(module, Block):
             module.forward = compiled(module.forward)  # type: ignore[method-assign]
-        if isinstance(module, ContextReader):
+        if isinstance(module, CrossAttentionKV):
             forward = compiled(module.forward, options=FOR_ANY_ROWS if backend == "inductor" else None)
             module.forward = partial(_with_any_rows, forward)  # type: ignore[method-assign]
 

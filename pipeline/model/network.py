@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from wamkit.configs.model import Architecture
 from wamkit.configs.spec import LATENT_CHANNELS, LATENT_FRAMES, PATCH, ModelSpec
-from wamkit.pipeline.model.attention import KeysValues, frequencies, rotation_table
+from wamkit.pipeline.model.attention import KeysValues, frequencies, rope_cache
 from wamkit.pipeline.model.batch import Conditions
-from wamkit.pipeline.model.block import Block, ContextReader, Sizes, modulate
+from wamkit.pipeline.model.block import Block, CrossAttentionKV, Sizes, modulate
 
 
 class Context(NamedTuple):
@@ -21,16 +21,16 @@ class Context(NamedTuple):
     positions: Tensor  # [B, L + 1] into `rows`
 
 
-class Timing(NamedTuple):
+class TimeConditioning(NamedTuple):
     """What an expert makes of its tokens' times and places. Without gradients, B may be 1 for a whole batch."""
 
     embedding: Tensor  # [B, G, D]
     vectors: Tensor  # [B, G, 6, D]
     rotation: Tensor
 
-    def rows(self) -> list["Timing"]:
+    def rows(self) -> list["TimeConditioning"]:
         pairs = zip(self.embedding.split(1), self.vectors.split(1), strict=True)
-        return [Timing(*pair, self.rotation) for pair in pairs]
+        return [TimeConditioning(*pair, self.rotation) for pair in pairs]
 
 
 class Expert(nn.Module):
@@ -43,7 +43,7 @@ class Expert(nn.Module):
         self.text_embedding = nn.Sequential(nn.Linear(text_dim, width), nn.GELU("tanh"), nn.Linear(width, width))
         self.time_embedding = nn.Sequential(nn.Linear(a.freq_dim, width), nn.SiLU(), nn.Linear(width, width))
         self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
-        self.readers = nn.ModuleList(ContextReader(self.sizes) for _ in range(a.layers))
+        self.readers = nn.ModuleList(CrossAttentionKV(self.sizes) for _ in range(a.layers))
         self.blocks = nn.ModuleList(Block(self.sizes) for _ in range(a.layers))
 
     def read(self, context: Context) -> Iterator[KeysValues]:
@@ -63,7 +63,7 @@ class Expert(nn.Module):
     def run_blocks(
         self,
         x: Tensor,
-        timing: Timing,
+        timing: TimeConditioning,
         context: Iterable[KeysValues],
         video: Sequence[KeysValues] | None = None,
         skip: int = 0,
@@ -108,18 +108,18 @@ class VideoExpert(Expert):
         self.patch_embedding = PatchEmbedding(LATENT_CHANNELS, a.width, (1, PATCH, PATCH), (1, PATCH, PATCH))
         self.head = VideoHead(a.width)
 
-    def timing(self, tau: Tensor, shape: Sequence[int]) -> Timing:
+    def timing(self, tau: Tensor, shape: Sequence[int]) -> TimeConditioning:
         """For latents whose `shape` ends in T, H, W, with the future at τ [B]."""
         frames, height, width = shape[-3:]
         # A sample has one time for each frame, not one for each token.
         times = self.embed_time(F.pad(tau[:, None].expand(-1, frames - 1), (1, 0)))
         grid = (frames, height // PATCH, width // PATCH)
-        return Timing(*times, rotation_table(grid, self.sizes.head_dim, tau.device))
+        return TimeConditioning(*times, rope_cache(grid, self.sizes.head_dim, tau.device))
 
     def forward(
         self,
         latents: Tensor,
-        timing: Timing,
+        timing: TimeConditioning,
         context: Iterable[KeysValues],
         predict_from: int,
         earlier: Sequence[KeysValues] | None = None,
@@ -140,7 +140,7 @@ class VideoExpert(Expert):
     def _run_future(
         self,
         latents: Tensor,
-        timing: Timing,
+        timing: TimeConditioning,
         context: Iterable[KeysValues],
         earlier: Sequence[KeysValues],
         keys_only: bool,
@@ -149,7 +149,7 @@ class VideoExpert(Expert):
         x = self.patch_embedding(latents[:, :, 1:])
         batch, _, size, width = x.shape
         current = [layer.first(size) for layer in earlier]
-        timing = Timing(timing.embedding[:, 1:2], timing.vectors[:, 1:2], timing.rotation[:, size:])
+        timing = TimeConditioning(timing.embedding[:, 1:2], timing.vectors[:, 1:2], timing.rotation[:, size:])
         x, own = self.run_blocks(x.view(batch, 1, -1, width), timing, context, current, skip=int(keys_only))
         memory = [layer.before_each(future, 1) for layer, future in zip(current, own, strict=True)]
         return x.view(batch, -1, size, width), memory
@@ -161,13 +161,13 @@ class ActionExpert(Expert):
         self.action_encoder = nn.Linear(action_dim, a.action_width)
         self.head = nn.Linear(a.action_width, action_dim)
 
-    def timing(self, tau: Tensor, length: int) -> Timing:
+    def timing(self, tau: Tensor, length: int) -> TimeConditioning:
         """For chunks of `length` actions, at τ [B, M]."""
-        rotation = rotation_table([length], self.sizes.head_dim, tau.device)
-        return Timing(*self.embed_time(tau), rotation.repeat(1, tau.shape[1], 1, 1))
+        rotation = rope_cache([length], self.sizes.head_dim, tau.device)
+        return TimeConditioning(*self.embed_time(tau), rotation.repeat(1, tau.shape[1], 1, 1))
 
     def forward(
-        self, actions: Tensor, timing: Timing, context: Iterable[KeysValues], video: Sequence[KeysValues]
+        self, actions: Tensor, timing: TimeConditioning, context: Iterable[KeysValues], video: Sequence[KeysValues]
     ) -> Tensor:
         """The velocity of `actions` [B, M, K, A]."""
         x = self.action_encoder(actions.to(self.action_encoder.weight.dtype))
@@ -223,7 +223,7 @@ class WorldActionModel(nn.Module):
     def seen_by_actions(self, memory: list[KeysValues], frames: int) -> list[KeysValues]:
         return memory if self.sees_future else [layer.first(layer.keys.shape[1] // frames) for layer in memory]
 
-    def read_filled(self, latents: Tensor, at_one: Timing, context: Iterable[KeysValues]) -> list[KeysValues]:
+    def read_filled(self, latents: Tensor, at_one: TimeConditioning, context: Iterable[KeysValues]) -> list[KeysValues]:
         """The keys and values of a pass at τ = 1, with zeros or learned queries in place of the future."""
         future = torch.zeros_like(latents[:, :, 1:])
         filled = torch.cat([latents[:, :, :1], self.future_queries(future) if self.future_queries else future], 2)

@@ -10,17 +10,17 @@ from torch.nn import functional as F
 from wamkit.pipeline.model.attention import KeysValues
 from wamkit.pipeline.model.batch import Conditions
 from wamkit.pipeline.model.flow import sampling_times
-from wamkit.pipeline.model.lane import IN_ORDER, Lane
-from wamkit.pipeline.model.network import Timing, WorldActionModel
+from wamkit.pipeline.model.network import TimeConditioning, WorldActionModel
+from wamkit.pipeline.model.streams import NO_SIDE_STREAM, SideStream
 
 
-class Sample(NamedTuple):
+class Prediction(NamedTuple):
     actions: Tensor  # [B, K, A], normalised
     latents: Tensor | None  # [B, C, T, H, W]: the current frame and the imagined future, if asked for
 
 
 class Step(NamedTuple):
-    timing: Timing
+    timing: TimeConditioning
     length: float  # the change in τ
 
 
@@ -54,11 +54,11 @@ def _levels(times: list[float], device: torch.device) -> Tensor:
     return torch.stack([torch.full((), time, device=device) for time in times])
 
 
-def _steps(times: list[float], timing: Timing) -> list[Step]:
+def _steps(times: list[float], timing: TimeConditioning) -> list[Step]:
     return [Step(row, times[k + 1] - times[k]) for k, row in enumerate(timing.rows())]
 
 
-class WithRoom(KeysValues):
+class KVCache(KeysValues):
     """A layer's video keys and values, with room behind them where each step writes the actions' own.
 
     Joining the two anew would copy ten times as much, in every layer of every step.
@@ -77,8 +77,8 @@ def denoise(
     current: Tensor,
     video_noise: Tensor,
     action_noise: Tensor,
-    lane: Lane = IN_ORDER,
-) -> Sample:
+    lane: SideStream = NO_SIDE_STREAM,
+) -> Prediction:
     """Euler steps from the noise, given the `current` frame [B, C, 1, H, W] and the `context` of `model.read`.
 
     The video expert runs during the first `video_steps` steps; later steps reuse its last keys and values.
@@ -92,7 +92,7 @@ def denoise(
     frames, horizon, video_steps = latents.shape[2], actions.shape[2], schedule.video_steps
 
     def with_room(layer: KeysValues) -> KeysValues:
-        return WithRoom(*(F.pad(tensor, (0, 0, 0, 0, 0, horizon)) for tensor in layer))
+        return KVCache(*(F.pad(tensor, (0, 0, 0, 0, 0, horizon)) for tensor in layer))
 
     if a.future != "noise":
         filled = model.read_filled(latents, schedule.video[0].timing, lane.lead(video_context))
@@ -109,8 +109,8 @@ def denoise(
                 latents[:, :, 1:].add_(velocity, alpha=length)
         with lane.beside():
             actions = actions.add(model.action(actions, step.timing, action_context, seen), alpha=step.length)
-        lane = IN_ORDER  # A later video pass joins its keys to the current frame's only at its end.
-    return Sample(actions[:, 0], latents if schedule.imagine else None)
+        lane = NO_SIDE_STREAM  # A later video pass joins its keys to the current frame's only at its end.
+    return Prediction(actions[:, 0], latents if schedule.imagine else None)
 
 
 @torch.no_grad()
@@ -121,7 +121,7 @@ def sample(
     video_noise: Tensor,
     action_noise: Tensor,
     imagine: bool = False,
-) -> Sample:
+) -> Prediction:
     """`denoise` with nothing kept from one call to the next, for weights that are still changing."""
     schedule = Schedule.of(model, video_noise.shape, action_noise.shape[1], imagine, current.device)
     return denoise(model, schedule, model.read(model.context(conditions)), current, video_noise, action_noise)

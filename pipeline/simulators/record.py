@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 from av.video.frame import PictureType
 from tqdm import tqdm
 
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
+from wamkit.configs.system import storage
 from wamkit.pipeline.simulators import metaworld
 from wamkit.pipeline.simulators.metaworld import CAMERA, FPS, IMAGE_SIZE, MetaWorld
 

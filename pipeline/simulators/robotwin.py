@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.evaluation import EvalSettings
 from wamkit.pipeline.evaluation.results import score
 
@@ -44,7 +44,7 @@ def read_results(folder: str, model_id: str, settings: EvalSettings) -> dict[str
         kinds.add(kind)
     wanted = product(asked_tasks or tasks, asked_groups or groups)
     if missing := [f"{task} in {config}" for task, config in wanted if (task, config) not in files]:
-        raise UserError(f"there is no result for {some(missing)}; RoboTwin may have crashed, so run it again")
+        raise UserError(f"there is no result for {format_list(missing)}; RoboTwin may have crashed, so run it again")
     if settings.follows_paper and (kinds != {"unseen"} or len(tasks) < (len(asked_tasks) or TASKS)):
         found = f"{len(tasks)} with {' and '.join(sorted(kinds))} ones"
         raise UserError(f"the paper plays all {TASKS} tasks with unseen instructions, and {folder} has {found}")

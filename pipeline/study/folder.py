@@ -5,20 +5,20 @@ from typing import Any
 
 from wamkit.checkpoints import store
 from wamkit.checkpoints.folder import CONFIG, read_model
-from wamkit.configs import storage
 from wamkit.configs.errors import UserError
-from wamkit.configs.evaluation import HOW_IT_RUNS
+from wamkit.configs.evaluation import EXECUTION_OPTIONS
 from wamkit.configs.load import dotted, validate
 from wamkit.configs.settings import Settings
-from wamkit.configs.study import Test
-from wamkit.pipeline.data import Dataset
+from wamkit.configs.study import StudyEval
+from wamkit.configs.system import storage
+from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.evaluation.results import read_results
-from wamkit.pipeline.study.plan import PLAN, Cell, Plan, plan_study, read_plan, shapes_result, write_plan
+from wamkit.pipeline.study.plan import PLAN, Cell, StudyPlan, plan_study, read_plan, shapes_result, write_plan
 from wamkit.pipeline.training.resume import changed_settings, with_defaults
 
 
 class StudyFolder:
-    def __init__(self, url: str, plan: Plan) -> None:
+    def __init__(self, url: str, plan: StudyPlan) -> None:
         self.url, self.plan, self.runs = url, plan, plan.runs()
         self._results: dict[Cell, dict[str, Any] | None] = {}
 
@@ -78,7 +78,7 @@ class StudyFolder:
             raise UserError(f"{self.url} has demos of another `record`; restore that, or give a new --out")
         as_begun = f"name {self.at(PLAN)} as the study, to go on as it began"
         for cell, found in self.scored():
-            rules = validate(Test, self.plan.options(cell)).rules
+            rules = validate(StudyEval, self.plan.options(cell)).rules
             if changed := [key for key, value in rules.items() if found.get(key, value) != value]:
                 was = f"{self.at(cell.folder)} was played with {changed[0]} {found[changed[0]]}"
                 raise UserError(f"{was}; restore that, give the column a new name, or {as_begun}")
@@ -96,7 +96,7 @@ class StudyFolder:
             settings = self.settings(run, shards)
             began = store.read_run(self.at(run)).data_fingerprint if run in started else None
             if (split := (self.runs[run][0].split, settings.run.seed, began)) not in fingerprints:
-                fingerprints[split] = Dataset(settings.data, settings.run.seed, fingerprint=began).fingerprint
+                fingerprints[split] = TrainingData(settings.data, settings.run.seed, fingerprint=began).fingerprint
             if began not in (None, fingerprints[split]):
                 raise UserError(f"{self.at(run)} began on other data than {shards} now holds; give a new --out")
 
@@ -115,7 +115,7 @@ class StudyFolder:
         write_plan(self.url, self.plan)
 
 
-def plan_as_begun(url: str, overrides: Sequence[str]) -> Plan:
+def plan_as_begun(url: str, overrides: Sequence[str]) -> StudyPlan:
     """The study that is stored at `url`, with the settings of its runs wherever its preset has changed since."""
     if not (stored := read_plan(url)):
         raise UserError(f"{url} holds no study")
@@ -132,5 +132,5 @@ def plan_as_begun(url: str, overrides: Sequence[str]) -> Plan:
     return plan_study(study, [*stored.overrides, *(word for word in overrides if word not in stored.overrides)])
 
 
-def _scored(plan: Plan, cell: Cell) -> dict[str, Any]:
-    return {key: value for key, value in plan.options(cell).items() if key not in HOW_IT_RUNS}
+def _scored(plan: StudyPlan, cell: Cell) -> dict[str, Any]:
+    return {key: value for key, value in plan.options(cell).items() if key not in EXECUTION_OPTIONS}

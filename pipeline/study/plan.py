@@ -3,22 +3,22 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from wamkit.configs import storage
 from wamkit.configs.base import Frozen
 from wamkit.configs.errors import UserError
-from wamkit.configs.hub import is_folder
 from wamkit.configs.load import dotted, load_settings, parse_overrides, validate
 from wamkit.configs.settings import Settings
 from wamkit.configs.study import Study
+from wamkit.configs.system import storage
+from wamkit.configs.system.hub import is_folder
 from wamkit.data_prep.encoders import TINY
-from wamkit.pipeline.training.resume import HOW_IT_RUNS, defines_run
+from wamkit.pipeline.training.resume import EXECUTION_KEYS, defines_run
 
 VERSION = 2
 PLAN = "study.json"
 MAX_RUNS = 2000
 OWN_KEYS = ("run.dir", "run.seed", "model.paradigm", "model.p", "model.video_steps", "model.future")
 # A single run may go on under another rate or length. In a study, that would make its cells unlike, so only these may.
-FREE = (*(f"train.{name}" for name in HOW_IT_RUNS), "prepare.part_windows")
+FREE = (*(f"train.{name}" for name in EXECUTION_KEYS), "prepare.part_windows")
 Table = Literal["paradigms", "video_steps", "p", "future"]
 
 
@@ -52,7 +52,7 @@ class Cell(NamedTuple):
         return f"{self.run}/eval/{self.column}" + (f".video-steps-{self.video_steps}" if self.video_steps else "")
 
 
-class Plan(Frozen):
+class StudyPlan(Frozen):
     """It is stored in the study's folder, so that a report needs nothing else."""
 
     study: Study
@@ -114,7 +114,7 @@ def shapes_result(key: str) -> bool:
     return defines_run(key) or (key.startswith(("train.", "prepare.")) and key not in FREE)
 
 
-def plan_study(study: Study, overrides: Sequence[str]) -> Plan:
+def plan_study(study: Study, overrides: Sequence[str]) -> StudyPlan:
     given, splits = parse_overrides(overrides), {name: dotted(split) for name, split in study.splits.items()}
     if other := [key for key in given if key.partition(".")[0] in Study.model_fields]:
         raise UserError(f"{other[0]} belongs in the study file; the command line takes the runs' settings")
@@ -130,7 +130,7 @@ def plan_study(study: Study, overrides: Sequence[str]) -> Plan:
     model = shared_settings(study, overrides).model
     if (model.p, model.video_steps, model.future) != (None, None, "noise"):
         raise UserError(f"{study.config} sets model.p, video_steps or future, and so would blur the paradigms")
-    plan = Plan(study=study, rows=tuple(_rows(study, model.action_steps)), overrides=tuple(overrides))
+    plan = StudyPlan(study=study, rows=tuple(_rows(study, model.action_steps)), overrides=tuple(overrides))
     if (count := len(plan.runs())) > MAX_RUNS:
         raise UserError(f"this study has {count:,} runs, and the limit is {MAX_RUNS:,}; split it")
     return plan
@@ -157,11 +157,11 @@ def _rows(study: Study, action_steps: int) -> Iterator[Row]:
         yield Row(table="future", label=future, model=f"simple-{future}", settings=simple | {"model.future": future})
 
 
-def read_plan(out: str) -> Plan | None:
+def read_plan(out: str) -> StudyPlan | None:
     url = storage.join(out, PLAN)
     if not storage.exists(url):
         return None
-    plan = validate(Plan, storage.read_manifest(url, "study", VERSION), url)
+    plan = validate(StudyPlan, storage.read_manifest(url, "study", VERSION), url)
     if storage.read_json(url)["format_version"] == 1:
         # Version 1 gave the name `paper` to the protocol that is now `paper-like`.
         tests = [plan.study.eval, *(test for column in plan.study.columns.values() for test in column.values())]
@@ -171,5 +171,5 @@ def read_plan(out: str) -> Plan | None:
     return plan
 
 
-def write_plan(out: str, plan: Plan) -> None:
+def write_plan(out: str, plan: StudyPlan) -> None:
     storage.write_manifest(storage.join(out, PLAN), "study", VERSION, plan.model_dump(mode="json"))

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 
-from wamkit.configs import storage
 from wamkit.configs.load import dotted, parse_overrides
-from wamkit.pipeline.evaluation.film import film_url
+from wamkit.configs.system import storage
 from wamkit.pipeline.evaluation.results import Outcome
+from wamkit.pipeline.evaluation.video import video_url
 from wamkit.pipeline.study.charts import latency_chart, success_chart
 from wamkit.pipeline.study.folder import StudyFolder
 from wamkit.pipeline.study.plan import Row, Table
@@ -104,7 +104,7 @@ def _films(folder: StudyFolder, column: str) -> Iterator[Film]:
         names = storage.list_names(storage.join(out, "videos"))
         outcomes = (Outcome(**one) for one in (folder.results(cell) or {}).get("outcomes", []))
         if outcome := next((one for one in outcomes if f"{one.episode.file_name}.mp4" in names), None):
-            yield Film(row.label, outcome, storage.read_bytes(film_url(out, outcome.episode)))
+            yield Film(row.label, outcome, storage.read_bytes(video_url(out, outcome.episode)))
 
 
 def _figures(section: Section) -> dict[str, Any]:

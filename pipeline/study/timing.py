@@ -4,10 +4,10 @@ import gc
 from functools import partial
 from typing import Any
 
-from wamkit.configs import storage
-from wamkit.pipeline.acting.observation import blank_observation
+from wamkit.configs.system import storage
 from wamkit.pipeline.bench.measure import measure
-from wamkit.pipeline.policy import Policy
+from wamkit.pipeline.inference.observation import blank_observation
+from wamkit.pipeline.inference.policy import Policy
 from wamkit.pipeline.study.folder import StudyFolder
 
 VERSION = 1

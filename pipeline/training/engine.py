@@ -20,12 +20,12 @@ from torch.nn import functional as F
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.model.batch import Batch, Noise, to_device
-from wamkit.pipeline.model.block import Block, ContextReader
+from wamkit.pipeline.model.block import Block, CrossAttentionKV
 from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.model.loss import FlowLoss, Losses
 from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.model.weights import Weight, stored_shapes, weight_table
-from wamkit.pipeline.training.lora import meta_trainee
+from wamkit.pipeline.training.lora import build_model
 from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.schedule import Batching, zero_stage
 
@@ -69,7 +69,7 @@ class Engine:
         self.spec, self.ranks, self.batching, self.stage = spec, ranks, batching, zero_stage(settings, batching)
         self.loss, self.draws = FlowLoss(spec.architecture), settings.train.action_draws
         self.compiled = settings.compiles_on(ranks.device.type)
-        self.model = meta_trainee(settings, spec, ranks.device)
+        self.model = build_model(settings, spec, ranks.device)
         table = weight_table(self.model)
         self.table, self._frozen = [w for w in table if not w.frozen], [w for w in table if w.frozen]
         self.shapes, self.frozen_shapes = stored_shapes(self.table), stored_shapes(self._frozen)
@@ -108,7 +108,7 @@ class Engine:
 
     def _allocate(self, config: dict[str, Any], groups: Any) -> None:
         """One layer at a time, so that under ZeRO 3 no rank ever holds the whole model."""
-        layers = [module for module in self.model.modules() if isinstance(module, Block | ContextReader)]
+        layers = [module for module in self.model.modules() if isinstance(module, Block | CrossAttentionKV)]
         for layer in [*layers, self.model]:
             for module in layer.modules():
                 for name, parameter in module.named_parameters(recurse=False):
@@ -120,7 +120,7 @@ class Engine:
                 deepspeed.zero.Init(layer, data_parallel_group=data_group, config_dict_or_path=config, mpu=groups)
         if self.stage == 3:
             # A layer's weights are gathered together, outside its compiled graph.
-            zero.set_z3_leaf_modules(self.model, [Block, ContextReader])
+            zero.set_z3_leaf_modules(self.model, [Block, CrossAttentionKV])
 
     def _before_update(self, *_: Any) -> None:
         # DeepSpeed has just waited for the norm. Reading it any later would wait for the update and the all-gather

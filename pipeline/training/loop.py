@@ -11,15 +11,16 @@ from wamkit.checkpoints.lock import RunLock
 from wamkit.checkpoints.store import Progress
 from wamkit.configs.errors import UserError
 from wamkit.configs.settings import Settings
-from wamkit.pipeline.counts import peak_flops, training_flops
-from wamkit.pipeline.data import Dataset, training_batches
+from wamkit.pipeline.data.batches import training_batches
+from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.model.batch import Batch, Noise
+from wamkit.pipeline.runtime.counts import peak_flops, training_flops
 from wamkit.pipeline.training.monitor import Monitor
-from wamkit.pipeline.training.opening import load_engine, open_session
 from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.resume import Session, run_dir_of
 from wamkit.pipeline.training.saver import Saver
 from wamkit.pipeline.training.schedule import Batching, SampleNumbers, learning_rate, plan_batches
+from wamkit.pipeline.training.setup import load_engine, open_session
 from wamkit.pipeline.training.step import Report, summarise, take_step
 from wamkit.pipeline.training.validation import validate
 
@@ -30,7 +31,7 @@ def train(settings: Settings, ranks: Ranks, stop: threading.Event) -> bool:
     """Returns whether the run is finished. If `stop` is set on any rank, all save after that step and return."""
     with ExitStack() as stack:
         lock = RunLock(run_dir_of(settings))
-        session = ranks.from_first(lambda: open_session(settings, ranks, lock, stack))
+        session = ranks.run_on_rank0(lambda: open_session(settings, ranks, lock, stack))
         if session.progress.step == session.run.steps:
             return True
         return Trainer(settings, ranks, session, lock, stack).run(stop)
@@ -43,7 +44,7 @@ class Trainer:
         self.settings, self.ranks, self.lock = settings, ranks, lock
         batching = plan_batches(settings, ranks.world)
         version, fingerprint = session.run.data_version, session.run.data_fingerprint
-        self.dataset = Dataset(settings.data, settings.run.seed, version, fingerprint)
+        self.dataset = TrainingData(settings.data, settings.run.seed, version, fingerprint)
         # Before the engine, so that the loader's workers start while the weights are loaded.
         self.batches = stack.enter_context(closing(self._batches(session, batching)))
         peak = ranks.world * peak_flops(ranks.device, DTYPES[settings.train.weights])

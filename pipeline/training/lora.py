@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from wamkit.checkpoints.adapter import Adapter, write_base
+from wamkit.checkpoints.adapter import LoraAdapter, write_base
 from wamkit.checkpoints.folder import DTYPES
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
@@ -34,7 +34,7 @@ def model_to_train(spec: ModelSpec, settings: Settings) -> WorldActionModel:
     return model.to(DTYPES[settings.train.weights])
 
 
-def meta_trainee(settings: Settings, spec: ModelSpec, device: torch.device | None) -> WorldActionModel:
+def build_model(settings: Settings, spec: ModelSpec, device: torch.device | None) -> WorldActionModel:
     """Set up to train on that device, before it has weights."""
     model = model_to_train(spec, settings)
     model.video.recompute = model.action.recompute = settings.train.activation_checkpointing
@@ -45,7 +45,7 @@ def meta_trainee(settings: Settings, spec: ModelSpec, device: torch.device | Non
     return model
 
 
-def freeze_base(run_dir: str, spec: ModelSpec, settings: Settings, read: Callable[[str], Tensor]) -> Adapter:
+def freeze_base(run_dir: str, spec: ModelSpec, settings: Settings, read: Callable[[str], Tensor]) -> LoraAdapter:
     """Stores the frozen weights, and says how to merge the adapters into them."""
     table = weight_table(model_to_train(spec, settings))
     by_name = {weight.name: weight for weight in table}
@@ -57,7 +57,7 @@ def freeze_base(run_dir: str, spec: ModelSpec, settings: Settings, read: Callabl
     frozen = stored_shapes([weight for weight in table if weight.frozen])
     files, digest = write_base(run_dir, read, frozen, DTYPES[settings.train.weights])
     rank = settings.model.lora_rank
-    return Adapter(
+    return LoraAdapter(
         base_files=files, base_hash=digest, scale=(settings.model.lora_alpha or rank) / rank, factors=factors
     )
 

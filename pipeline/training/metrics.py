@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from wamkit.checkpoints.metrics import METRICS, read_metrics
-from wamkit.configs import storage
+from wamkit.configs.system import storage
 
 UPLOAD_SECONDS = 30
 

@@ -7,8 +7,8 @@ from PIL.Image import Image
 from tqdm import tqdm
 
 from wamkit.checkpoints.store import Run
-from wamkit.configs import storage
 from wamkit.configs.settings import Settings
+from wamkit.configs.system import storage
 from wamkit.pipeline.training.metrics import MetricsFile
 from wamkit.pipeline.training.tracking import Tracker
 

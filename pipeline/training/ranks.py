@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wamkit.configs.errors import StoreAway, UserError
+from wamkit.configs.errors import StoreUnavailable, UserError
 from wamkit.configs.settings import Settings
-from wamkit.pipeline.device import choose_device
+from wamkit.pipeline.runtime.device import choose_device
 
 T = TypeVar("T")
 
@@ -54,16 +54,16 @@ class Ranks:
         dist.all_gather_object(texts, text, self._control)
         return next(filter(None, texts), None)
 
-    def from_first(self, work: Callable[[], T]) -> T:
+    def run_on_rank0(self, work: Callable[[], T]) -> T:
         """What `work` gives on rank 0. Its failure is raised on every rank, so that none is left waiting."""
         box: list[Any] = [None]
         if self.is_first:
             try:
                 box[0] = work()
             except (UserError, OSError) as error:
-                box[0] = error if isinstance(error, StoreAway) else UserError(str(error))
+                box[0] = error if isinstance(error, StoreUnavailable) else UserError(str(error))
         dist.broadcast_object_list(box, 0, self._control)
-        if isinstance(box[0], UserError | StoreAway):
+        if isinstance(box[0], UserError | StoreUnavailable):
             raise box[0]
         return box[0]
 

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 from wamkit.checkpoints import store
 from wamkit.checkpoints.store import Checkpoint, Progress, Run
-from wamkit.configs import storage
 from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
-from wamkit.pipeline.data import Dataset
+from wamkit.configs.system import storage
+from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.model.attention_backends import require_attention
 from wamkit.pipeline.model.fp8 import require_fp8
 from wamkit.pipeline.training.schedule import count_steps
 
 # These change how a step is taken, and its result only by rounding.
-HOW_IT_RUNS = ("micro_batch", "max_micro_batch", "activation_checkpointing", "compile", "attention")
+EXECUTION_KEYS = ("micro_batch", "max_micro_batch", "activation_checkpointing", "compile", "attention")
 
 
 class Session(NamedTuple):
@@ -50,7 +50,7 @@ def plan_session(settings: Settings, before: int | None = None) -> Session:
     if checkpoint is None:
         if storage.exists(storage.join(run_dir, "metrics.jsonl")) and not storage.exists(f"{run_dir}/run.json"):
             raise UserError(f"{run_dir} holds another program's metrics.jsonl; choose another run.dir")
-        dataset = Dataset(settings.data, settings.run.seed)
+        dataset = TrainingData(settings.data, settings.run.seed)
         run = Run(
             id=uuid.uuid4().hex[:12],
             settings=values,
@@ -72,7 +72,7 @@ def plan_session(settings: Settings, before: int | None = None) -> Session:
         lines = [f"{run_dir} was trained with other settings:", *refused]
         then = _as_overrides(run.settings, [key for key in changes if defines_run(key) or key.startswith("train.")])
         raise UserError("\n".join([*lines, f"Choose another run.dir, or go on as it began by adding: {then}"]))
-    dataset = Dataset(settings.data, settings.run.seed, run.data_version, run.data_fingerprint)
+    dataset = TrainingData(settings.data, settings.run.seed, run.data_version, run.data_fingerprint)
     if dataset.fingerprint != run.data_fingerprint:
         raise UserError(
             f"{settings.data.shards} is not the data that {run_dir} was trained on; "
@@ -97,7 +97,7 @@ def defines_run(key: str) -> bool:
 
 def _shapes_updates(key: str) -> bool:
     section, _, name = key.partition(".")
-    return section == "train" and name not in (*HOW_IT_RUNS, "steps", "epochs")
+    return section == "train" and name not in (*EXECUTION_KEYS, "steps", "epochs")
 
 
 def with_defaults(stored: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -10,10 +10,10 @@ from itertools import chain, islice
 from torch import Tensor
 
 from wamkit.checkpoints import cleanup, store
-from wamkit.checkpoints.store import KINDS, Manifest, Progress, Run
+from wamkit.checkpoints.store import KINDS, CheckpointManifest, Progress, Run
 from wamkit.checkpoints.tensors import Shapes, group_names, write_tensors
-from wamkit.configs import storage
-from wamkit.configs.errors import StoreAway, UserError
+from wamkit.configs.errors import StoreUnavailable, UserError
+from wamkit.configs.system import storage
 from wamkit.pipeline.training.ranks import Ranks
 
 FILE_VALUES = 250_000_000  # 1 GB
@@ -26,7 +26,7 @@ class Saver:
         self.run_dir, self.run, self.keep, self.ranks, self.before_commit = run_dir, run, keep, ranks, before_commit
         self._pool = ThreadPoolExecutor(2)
         self._tasks: list[Future[None]] = []
-        self._uncommitted: Manifest | None = None
+        self._uncommitted: CheckpointManifest | None = None
 
     def begin(self, progress: Progress, shapes: Shapes, gather: Callable[[str], Iterator[tuple[str, Tensor]]]) -> None:
         """All ranks must call it. `gather` gives each whole tensor of a kind, in the order of `shapes`."""
@@ -39,7 +39,7 @@ class Saver:
         folder = store.checkpoint_url(self.run_dir, progress.step)
         for file, content in copy_own_files(counts, tensors, self.ranks.rank, self.ranks.world):
             self._tasks.append(self._pool.submit(_write, storage.join(folder, file), content))
-        self._uncommitted = Manifest(run=self.run, progress=progress, files=files)
+        self._uncommitted = CheckpointManifest(run=self.run, progress=progress, files=files)
 
     def pending(self) -> int:
         """How many writes this rank has left. A write that failed is raised here."""
@@ -47,7 +47,11 @@ class Saver:
             self._tasks.remove(task)
             if error := task.exception():
                 message = f"cannot save a checkpoint in {self.run_dir} (earlier ones are intact): {error}"
-                raise StoreAway(error.errno, message) if isinstance(error, StoreAway) else UserError(message)
+                raise (
+                    StoreUnavailable(error.errno, message)
+                    if isinstance(error, StoreUnavailable)
+                    else UserError(message)
+                )
         return len(self._tasks)
 
     def advance(self, pending_anywhere: int) -> None:
@@ -69,7 +73,7 @@ class Saver:
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def _commit(self, manifest: Manifest) -> None:
+    def _commit(self, manifest: CheckpointManifest) -> None:
         self.before_commit()
         store.commit(self.run_dir, manifest)
         cleanup.prune(self.run_dir, self.keep)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from wamkit.configs.errors import UserError, some
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.settings import Settings, TrainSettings
 
 
@@ -30,7 +30,7 @@ def plan_batches(settings: Settings, world: int) -> Batching:
     if train.micro_batch not in (None, fits[-1]):
         raise UserError(
             f"train.micro_batch={train.micro_batch} does not divide the {share} samples that each rank takes of "
-            f"train.global_batch={train.global_batch}; use {some(reversed(fits))}"
+            f"train.global_batch={train.global_batch}; use {format_list(reversed(fits))}"
         )
     return Batching(data_ranks, fits[-1], share // fits[-1])
 

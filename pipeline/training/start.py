@@ -8,13 +8,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from wamkit.checkpoints.folder import read_model
+from wamkit.checkpoints.formats.wan import HUB_FILES, PREFIX, WanWeights
 from wamkit.checkpoints.tensors import Shapes, check_shapes
-from wamkit.checkpoints.wan import HUB_FILES, PREFIX, WanWeights
-from wamkit.configs import hub, storage
-from wamkit.configs.errors import UserError, some
-from wamkit.configs.hub import hub_name
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.model import SIZES
 from wamkit.configs.spec import Inputs, ModelSpec
+from wamkit.configs.system import hub, storage
+from wamkit.configs.system.hub import hub_name
 from wamkit.pipeline.model.initial import ROBOT_WEIGHTS, random_weight, resize_weight
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import stored_shapes, weight_table
@@ -86,7 +86,7 @@ def _from_model(init: str, url: str, spec: ModelSpec, shapes: Shapes, random: Ca
     check_shapes(kept, {name: tensors.shapes[name] for name in kept}, init)
     lines = [
         f"Fine-tuning {init}, with the statistics that data.statistics names.",
-        f"  reinitialised: {some(name for name in shapes if name not in kept) or 'nothing'}",
+        f"  reinitialised: {format_list(name for name in shapes if name not in kept) or 'nothing'}",
         *(f"  model.{key}: {old[key]} → {new[key]}" for key in new if old[key] != new[key]),
         *([f"  input: {_sight(was)} → {_sight(now)}"] if _sight(was) != _sight(now) else []),
     ]
@@ -94,4 +94,4 @@ def _from_model(init: str, url: str, spec: ModelSpec, shapes: Shapes, random: Ca
 
 
 def _sight(inputs: Inputs) -> str:
-    return f"{some(f'{tile.camera} {tile.height}×{tile.width}' for tile in inputs.tiles)} at {inputs.fps:g} fps"
+    return f"{format_list(f'{tile.camera} {tile.height}×{tile.width}' for tile in inputs.tiles)} at {inputs.fps:g} fps"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from wamkit.pipeline.model.block import HeadsNorm
+from wamkit.pipeline.model.block import QKNorm
 from wamkit.pipeline.model.weights import Weight
 
 with warnings.catch_warnings(action="ignore"):  # about optional CUDA packages that we do not use
@@ -56,7 +56,7 @@ class RowLinear(nn.Linear):
         return reduce_from(F.linear(input, self.weight)) + self.bias
 
 
-class SplitHeadsNorm(HeadsNorm):
+class ParallelQKNorm(QKNorm):
     def mean_square(self, x: Tensor) -> Tensor:
         # Each rank uses the mean for its own heads, so its gradient must be summed too.
         return CopyTo.apply(reduce_from(super().mean_square(x) * (x.shape[-1] / self.inner)))
@@ -86,8 +86,8 @@ def split_model(model: nn.Module, table: list[Weight], ranks: int) -> None:
             path, _, name = weight.name.rpartition(".")
             module = model.get_submodule(path)
             setattr(module, name, nn.Parameter(torch.empty_like(getattr(module, name).chunk(ranks, weight.axis)[0])))
-            is_norm = isinstance(module, HeadsNorm)
-            module.__class__ = SplitHeadsNorm if is_norm else (ColumnLinear, RowLinear)[weight.axis]
+            is_norm = isinstance(module, QKNorm)
+            module.__class__ = ParallelQKNorm if is_norm else (ColumnLinear, RowLinear)[weight.axis]
 
 
 def mark_split(model: nn.Module, table: list[Weight]) -> None:

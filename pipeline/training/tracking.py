@@ -9,8 +9,8 @@ from typing import Any
 from PIL.Image import Image
 
 from wamkit.checkpoints.store import Run
-from wamkit.configs import storage
 from wamkit.configs.settings import WandbSettings
+from wamkit.configs.system import storage
 
 CLOSE_SECONDS = 60
 

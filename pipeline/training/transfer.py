@@ -14,7 +14,7 @@ from wamkit.pipeline.training.ranks import Ranks
 AHEAD = 4  # tensors that a rank reads at once
 
 
-def share_reading(read: Callable[[str], Tensor], shapes: Shapes, ranks: Ranks) -> Iterator[Tensor]:
+def broadcast_load(read: Callable[[str], Tensor], shapes: Shapes, ranks: Ranks) -> Iterator[Tensor]:
     """Each tensor in order, as float32. If 64 ranks each read a whole checkpoint, they would ask for 4.6 TB."""
     own = list(shapes)[ranks.rank :: ranks.world]
     with ThreadPoolExecutor(AHEAD) as pool:

@@ -8,13 +8,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from wamkit.configs.hub import is_folder
 from wamkit.configs.settings import Settings
+from wamkit.configs.system.hub import is_folder
 from wamkit.data_prep.encoders import load_video_encoder
-from wamkit.pipeline.data import Dataset, validation_batches
+from wamkit.pipeline.data.batches import validation_batches
+from wamkit.pipeline.data.dataset import TrainingData
+from wamkit.pipeline.data.normalization import Normalizer
 from wamkit.pipeline.model.batch import Batch, Noise, to_device
 from wamkit.pipeline.model.sampler import sample
-from wamkit.pipeline.scaling import Scaler
 from wamkit.pipeline.training.schedule import SampleNumbers
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 @torch.no_grad()
-def validate(engine: "Engine", dataset: Dataset, settings: Settings, windows: int) -> dict[str, Any]:
+def validate(engine: "Engine", dataset: TrainingData, settings: Settings, windows: int) -> dict[str, Any]:
     """All ranks must call it. On rank 0, `future` is a picture."""
     ranks, spec, size = engine.ranks, engine.spec, engine.batching.micro_batch
     count = min(windows, dataset.validation_size)
@@ -32,7 +33,7 @@ def validate(engine: "Engine", dataset: Dataset, settings: Settings, windows: in
     stop = count + -count % (size * ranks.data)
     numbers = SampleNumbers(engine.batching, ranks.data_rank, 0, stop)
     batches = validation_batches(dataset, spec.scaling, spec.architecture, numbers)
-    scaler, mean_action = Scaler(spec.scaling.action, spec.scaling.mode), torch.tensor(spec.scaling.action.mean)
+    scaler, mean_action = Normalizer(spec.scaling.action, spec.scaling.mode), torch.tensor(spec.scaling.action.mean)
     sums, pair = torch.zeros(6, dtype=torch.float64), None
     engine.model.eval()
     for these, (batch, noise) in zip(numbers, batches, strict=True):
@@ -43,8 +44,8 @@ def validate(engine: "Engine", dataset: Dataset, settings: Settings, windows: in
             pair = torch.stack([batch.latents[0].float(), latents[0].cpu()])
         counts = torch.tensor(these) < count
         steps = counts[:, None] & ~batch.action_is_pad
-        real = scaler.restore(batch.actions)
-        errors = [(guess - real)[steps].square().mean(1).sum() for guess in (scaler.restore(actions), mean_action)]
+        real = scaler.unnormalize(batch.actions)
+        errors = [(guess - real)[steps].square().mean(1).sum() for guess in (scaler.unnormalize(actions), mean_action)]
         sums += torch.stack([*losses[:, counts].sum(1), steps.sum(), *errors])
         ranks.beat()
     engine.model.train()

@@ -18,9 +18,9 @@ from wamkit.configs.spec import ModelSpec
 from wamkit.data_prep.encoders import wan
 from wamkit.pipeline.bench import shapes
 from wamkit.pipeline.bench.encoders import random_vae
-from wamkit.pipeline.estimate import assumed_inputs
-from wamkit.pipeline.serving.client import RemotePolicy
-from wamkit.pipeline.serving.server import Server
+from wamkit.pipeline.inference.client import RemotePolicy
+from wamkit.pipeline.inference.server import Server
+from wamkit.pipeline.runtime.plan import assumed_inputs
 
 GPU = torch.device("cuda", 0)
 UMT5_XXL = UMT5Config(vocab_size=256384, d_model=4096, d_kv=64, d_ff=10240, num_layers=24, num_heads=64)

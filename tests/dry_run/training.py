@@ -23,9 +23,9 @@ from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.bench.shapes import random_trainee
 from wamkit.pipeline.bench.step import loss_of
 from wamkit.pipeline.bench.stored import made_up_run
-from wamkit.pipeline.estimate import assumed_inputs, estimate
 from wamkit.pipeline.model.batch import pack_text
 from wamkit.pipeline.model.synthetic import synthetic_batch
+from wamkit.pipeline.runtime.plan import assumed_inputs, estimate
 from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.saver import Saver
 from wamkit.pipeline.training.schedule import plan_batches

@@ -10,8 +10,8 @@ from wamkit.configs.load import load_settings
 from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.bench.shapes import random_trainee
 from wamkit.pipeline.bench.step import loss_of
-from wamkit.pipeline.estimate import assumed_inputs
 from wamkit.pipeline.model.compile import compile_blocks
+from wamkit.pipeline.runtime.plan import assumed_inputs
 
 
 def trainee(*words):

@@ -8,8 +8,8 @@ from wan_folders import TEXT_DIM, make_wan_encoders
 
 from wamkit.data_prep.encoders import identify_encoders
 from wamkit.pipeline import Observation
-from wamkit.pipeline.acting.chunk import Given
-from wamkit.pipeline.model.lane import StreamLane
+from wamkit.pipeline.inference.action_sampler import PolicyInputs
+from wamkit.pipeline.model.streams import CudaSideStream
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,11 @@ def races(watcher):
 def run_chunk(policy, races):
     """Twice, so that the second run meets memory which the first has freed."""
     given = policy._given([policy.prepare(Observation(**observe(policy.spec)))])
-    given, context, lane = Given(*(part.cuda() for part in given)), policy.chunk.empty_context(1), StreamLane()
+    given, context, lane = (
+        PolicyInputs(*(part.cuda() for part in given)),
+        policy.chunk.empty_context(1),
+        CudaSideStream(),
+    )
     torch.cuda.synchronize()
     with torch.no_grad(), races:
         for _ in range(2):

@@ -1,0 +1,82 @@
+"""Exports to the released `.pt` format, for Fast-WAM's and Simple-WAM's own evaluation scripts."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from wamkit.checkpoints.folder import Precision
+from wamkit.checkpoints.formats.fastwam import write_fastwam
+from wamkit.configs.errors import UserError
+from wamkit.configs.spec import ModelSpec
+from wamkit.configs.system import storage
+
+WEIGHTS, STATISTICS, SETTINGS = "model.pt", "dataset_stats.json", "wamkit.yaml"
+
+
+def export_fastwam(
+    out: str, spec: ModelSpec, tensors: Mapping[str, Tensor], precision: Precision, step: int | None
+) -> str:
+    """Writes the weights, their statistics and the settings that `wam import` needs. Returns how to run them."""
+    if (future := spec.architecture.future) != "noise":
+        raise UserError(f"neither Fast-WAM nor Simple-WAM has model.future={future}; export a model folder instead")
+    if [name for name in storage.list_names(out) if not name.endswith(".partial")]:
+        raise UserError(f"{out} is not empty; give a new or empty folder")
+    advice = how_to_run(spec, storage.absolute(out))  # It is run from another folder.
+    statistics = {
+        part: {"default": {f"global_{name}": row for name, row in rows.items()}}
+        for part, rows in spec.scaling.model_dump(include={"action", "state"}).items()
+    }
+    # The weights appear last, so they are never there without the rest.
+    with storage.writing(storage.join(out, WEIGHTS)) as path:
+        write_fastwam(path, tensors, precision, step)
+        for name, content in {STATISTICS: statistics, SETTINGS: _settings(spec)}.items():
+            storage.write_bytes(storage.join(out, name), json.dumps(content, indent=1, ensure_ascii=False).encode())
+    return advice
+
+
+def _settings(spec: ModelSpec) -> dict[str, Any]:
+    inputs = spec.inputs.model_dump(include={"tiles", "fps", "prompt", "text_len"})
+    inputs |= spec.inputs.model_dump(include={"action_names", "state_names"}, exclude_defaults=True)
+    return {
+        "prepare": inputs | {"encoders": spec.inputs.encoders.name},
+        "data": {"normalization": spec.scaling.mode, "protocol": "paper" if spec.scaling.as_released else "default"},
+        "model": spec.architecture.model_dump(exclude_none=True),
+    }
+
+
+def how_to_run(spec: ModelSpec, out: str) -> str:
+    a = spec.architecture
+    warning, extra = "", []
+    if not a.row.sees_future:
+        runner = "yuantianyuan01/FastWAM, with a task named *_uncond_*"
+    elif a.row.video_steps == a.action_steps:
+        runner = "yuantianyuan01/FastWAM, with a task named *_joint_*"
+    elif a.row.video_steps == 1:
+        runner, extra = (
+            "LeapLabTHU/Simple-WAM, with a task named *_joint_*",
+            ["EVALUATION.freeze_future_video_noise=true"],
+        )
+        warning = "Fast-WAM would load this model without complaint and sample it wrongly.\n"
+    else:
+        return f"Neither Fast-WAM nor Simple-WAM samples with model.video_steps={a.row.video_steps}; only wamkit does."
+    if not a.round_times:
+        warning += "That code rounds its times to bf16 and this model's were not, which moves the actions a little.\n"
+    if spec.inputs.encoders.name == "tiny":
+        warning += "Only wamkit has the `tiny` encoders that this model reads.\n"
+    settings = [
+        f"ckpt={storage.join(out, WEIGHTS)}",
+        f"EVALUATION.dataset_stats_path={storage.join(out, STATISTICS)}",
+        f"EVALUATION.num_inference_steps={a.action_steps}",
+        *extra,
+        f"model.video_scheduler.infer_shift={a.video_shift}",
+        f"model.action_scheduler.infer_shift={a.action_shift}",
+        f"data.train.processor.norm_default_mode={'min/max' if spec.scaling.mode == 'minmax' else 'z-score'}",
+    ]
+    listing = "".join(f"  {setting}\n" for setting in settings)
+    return (
+        f"Run it in {runner} and:\n{listing}{warning}"
+        "The RoboTwin script ignores model.* and data.* on its command line: put those in the task's YAML file.\n"
+        f"That task's cameras, sizes and prompt must be those in {SETTINGS}."
+    )

@@ -1,0 +1,90 @@
+"""Finds the classes that extend wamkit: by the name of an entry point, or as `module:Name`.
+
+Only what a user types or installs may be loaded. Never pass a name that was read from a model folder, a shard set or
+a download.
+"""
+
+import inspect
+import re
+import sys
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Generic, TypeVar, cast
+
+from wamkit.configs.errors import UserError, suggest
+
+T = TypeVar("T")
+
+REFERENCE = re.compile(r"\w+(\.\w+)*:\w+")
+
+# All that this process has loaded. A Slurm job gets a copy of that code.
+loaded: set[EntryPoint] = set()
+
+
+class ExtensionPoint(Generic[T]):
+    """One kind of extension, such as training objectives. wamkit's own are entry points in pyproject.toml too.
+
+    Args:
+        group: The entry-point group, such as `wamkit.objectives`.
+        base: The class that every extension of this kind derives from.
+    """
+
+    def __init__(self, group: str, base: type) -> None:
+        self.group = group
+        self.base = base
+
+    def names(self) -> list[str]:
+        """Returns the sorted names of the installed extensions, without importing any."""
+        return sorted({point.name for point in _installed(self.group)})
+
+    def load(self, name: str, setting: str) -> type[T]:
+        """Imports one extension, and returns its class.
+
+        Args:
+            name: An installed extension's name, or `module:Name`. The module may lie in the working directory.
+            setting: What the user set to choose it, such as `train.objective`. Errors begin with it.
+
+        Raises:
+            UserError: It is unknown, cannot be imported, or is not a complete subclass of `base`.
+        """
+        choice = f"{setting} {name}" if setting.startswith("--") else f"{setting}={name}"
+        point = self._from_reference(name, choice) if ":" in name else self._from_name(name, choice)
+        try:
+            found = point.load()
+        except (ImportError, AttributeError) as error:
+            raise UserError(
+                f"{choice} cannot be imported ({error}); install its package, or run from the folder that holds it"
+            ) from error
+        if not (isinstance(found, type) and issubclass(found, self.base)):
+            raise UserError(f"{choice} should be a subclass of wamkit.{self.base.__name__}")
+        if inspect.isabstract(found):
+            missing = sorted(vars(found)["__abstractmethods__"])
+            raise UserError(f"{choice} must define {' and '.join(missing)}")
+        loaded.add(point)
+        return cast(type[T], found)
+
+    def _from_name(self, name: str, choice: str) -> EntryPoint:
+        points = [point for point in _installed(self.group) if point.name == name]
+        if len(references := sorted({point.value for point in points})) > 1:
+            raise UserError(f"{choice} is registered by several packages; write {' or '.join(references)}")
+        if points:
+            return points[0]
+        if not self.names():
+            raise UserError(f"{choice} is unknown, since wamkit's installation is out of date; install it again")
+        raise UserError(f"{choice} is unknown; {suggest(name, self.names())} (a class of your own is module:Name)")
+
+    def _from_reference(self, reference: str, choice: str) -> EntryPoint:
+        if not REFERENCE.fullmatch(reference):
+            raise UserError(f"{choice} should be module:Name, as in my_lab.losses:SmoothLoss, with no path or .py")
+        if reference.startswith("__main__:"):
+            raise UserError(f"{choice}: other processes cannot import your script; move the class to a module")
+        # Last, so that a file there cannot hide an installed package.
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        return EntryPoint(reference, reference, self.group)
+
+
+@cache
+def _installed(group: str) -> tuple[EntryPoint, ...]:
+    return tuple(entry_points(group=group))

@@ -1,0 +1,1 @@
+"""What wamkit needs of the system around it: storage, the Hub, signals and processes."""

@@ -1,0 +1,1 @@
+"""Runs work in processes on this machine."""

@@ -1,0 +1,1 @@
+"""Queues work as chains of Slurm jobs, and keeps those jobs going."""

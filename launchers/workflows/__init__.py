@@ -1,0 +1,1 @@
+"""The work behind each command. These functions are also the Python interface."""

@@ -1,0 +1,87 @@
+"""Refuses `prepare` settings that ready shards were not made with, since training cannot apply them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from wamkit.configs.errors import UserError
+from wamkit.configs.prepare import NONE, PrepareSettings, SourceSettings
+from wamkit.configs.settings import Settings
+from wamkit.configs.spec import Inputs
+from wamkit.configs.system.hub import is_folder
+from wamkit.data_prep.encoders import TINY
+from wamkit.data_prep.shards import ShardManifest, Source, latest
+from wamkit.data_prep.sources.base import match_camera, same_rate
+from wamkit.data_prep.sources.clips import ClipsReader
+
+
+def check_prepare_settings(settings: Settings, chosen: Iterable[str]) -> None:
+    """Compares the `prepare` keys among `chosen`, which the user set, with what `data.shards` were made with."""
+    names = [key.removeprefix("prepare.") for key in chosen if key.startswith("prepare.")]
+    if not (names and settings.data.shards and (manifest := latest(settings.data.shards))):
+        return
+    if unmet := [f"prepare.{name}" for name in names if not _is_met(name, settings.prepare, manifest)]:
+        raise UserError(
+            f"{settings.data.shards} was prepared with another {', '.join(unmet)}, which training cannot change; "
+            "leave it out, or prepare the sources with it into a new folder and train on that alone"
+        )
+
+
+def _is_met(name: str, prepare: PrepareSettings, manifest: ShardManifest) -> bool:
+    inputs, value = manifest.inputs, getattr(prepare, name)
+    sources = [stored.source for stored in manifest.sources]
+    if name in SourceSettings.model_fields:
+        # Sources may have been read in different ways, so one is enough; and `prepare.sources` may overrule all.
+        is_overruled = any(name in own.model_fields_set for own in prepare.sources.values())
+        return is_overruled or _any_read_with(name, value, sources, inputs)
+    match name:
+        case "sources":
+            return all(
+                _any_read_with(key, item, _named(target, sources), inputs)
+                for target, own in prepare.sources.items()
+                for key, item in own.model_dump(exclude_unset=True).items()
+            )
+        case "encoders":
+            # A folder stands in for the Hub name, which is all that shards record.
+            is_copy = TINY not in (value, inputs.encoders.name) and is_folder(value)
+            return is_copy or value == inputs.encoders.name
+        case "tiles":
+            return value in (None, inputs.tiles)
+        case "tile_height" | "tile_width":
+            sizes = {getattr(tile, name.removeprefix("tile_")) for tile in inputs.tiles}
+            return bool(prepare.tiles) or sizes == {value}
+        case "prompt" | "text_len":
+            return bool(value == getattr(inputs, name))
+    return True  # The others say how the work is done, not what it gives.
+
+
+def _named(target: str, sources: list[Source]) -> list[Source]:
+    """Shards do not record URLs, so a key that is no source's name may stand for any of them."""
+    return [source for source in sources if f"{source.name}/".startswith(f"{target.rstrip('/')}/")] or sources
+
+
+def _any_read_with(name: str, value: Any, sources: list[Source], inputs: Inputs) -> bool:
+    """True also where no source records that setting."""
+    verdicts = [_was_read_with(name, value, source, inputs) for source in sources if value is not None]
+    return True in verdicts or False not in verdicts
+
+
+def _was_read_with(name: str, value: Any, source: Source, inputs: Inputs) -> bool | None:
+    reading = source.details.get("reading", {})
+    if name == "name":
+        return bool(value == source.name)
+    if name == "fps":
+        return same_rate(value, inputs.fps)
+    if name == "clip_camera":
+        filled = [tile.camera for tile, is_filled in zip(inputs.tiles, source.tiles, strict=True) if is_filled]
+        return bool(match_camera(value, filled))
+    if name == "resize_first":  # Format version 1 lacks the key, and resized once.
+        return list(value) == reading.get(name)
+    # Plain clips have no columns or cameras to choose.
+    if name not in reading or (isinstance(value, tuple) and source.details["format"] == ClipsReader.format):
+        return None
+    if name == "cameras":
+        used = list(filter(None, reading["cameras"]))
+        return [match_camera(camera, used) for camera in value if camera != NONE] == used
+    if isinstance(value, tuple):
+        return [item for item in value if item != NONE] == list(reading[name] or [])
+    return bool(value == reading[name])

@@ -1,1 +1,0 @@
-"""How a policy runs the sampler quickly: what it works out only once, CUDA graphs, and FP8."""

@@ -1,0 +1,84 @@
+"""Normalises actions and states, with the statistics stored in the model. Training and acting share one rule:
+
+- A constant value is 0 to the model, and is returned as that constant.
+- A rare value widens the spread, so that all of the data lies within ±LIMIT and no action target is clamped.
+- A state outside the data is clamped to ±LIMIT, and one far outside it is refused.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wamkit.configs.spec import MIN_RANGE, Normalization, Statistics
+
+LIMIT = 5.0
+FAR = 5.0  # how many times its own size a value may lie outside the data
+UNIT_FACTORS = (180 / np.pi, 100, 1000)  # degrees to a radian, and centimetres and millimetres to a metre
+
+
+class Normalizer:
+    """Maps the robot's units to the model's and back.
+
+    `as_released` is for training as Fast-WAM's code does, which gives nearly constant values no special care.
+    """
+
+    def __init__(self, statistics: Statistics, mode: Normalization, as_released: bool = False) -> None:
+        low, high, mean, std = (
+            torch.tensor(values, dtype=torch.float64)
+            for values in (statistics.min, statistics.max, statistics.mean, statistics.std)
+        )
+        constant = torch.from_numpy(is_constant(statistics))
+        if mode == "minmax":
+            self.centre = torch.where(constant, low, (low + high) / 2)
+            self.spread = torch.where(constant, 1.0, (high - low) / 2)
+        else:
+            self.centre, self.spread = mean, std + 1e-8
+        self._inert = constant & (not as_released)
+        self._offset = torch.where(constant, mean.clamp(low, high), self.centre)
+        # A product with 0, so that a fault in the model still shows as NaN.
+        self._gain = self.spread.masked_fill(constant, 0)
+
+    def normalize(self, values: Tensor, limit: float = LIMIT) -> Tensor:
+        return ((values - self.centre) / self.spread).clamp(-limit, limit).masked_fill(self._inert, 0).float()
+
+    def unnormalize(self, values: Tensor) -> Tensor:
+        return (values * self._gain + self._offset).float()
+
+    def is_clamped(self, values: Tensor) -> Tensor:
+        # With room for rounding, since `widened` puts the data's extremes right at the limit.
+        return self.normalize(values, torch.inf).abs() > LIMIT + 1e-3
+
+
+def is_constant(statistics: Statistics) -> np.ndarray:
+    return np.subtract(statistics.max, statistics.min) < MIN_RANGE
+
+
+def widened(statistics: Statistics) -> Statistics:
+    """With each `std` raised, where it must be, until `meanstd` maps the whole range into ±LIMIT."""
+    farthest = np.maximum(np.subtract(statistics.max, statistics.mean), np.subtract(statistics.mean, statistics.min))
+    # Fast-WAM's code divides by the `std` of an exported constant too.
+    std = np.where(is_constant(statistics), 1.0, np.maximum(statistics.std, farthest / LIMIT))
+    return statistics.model_copy(update={"std": tuple(std.tolist())})
+
+
+def far_out(values: np.ndarray, statistics: Statistics) -> np.ndarray:
+    """Which of a vector's values no pose of the data's robot explains, so that their unit or order must be wrong."""
+    low, high, moves = np.array(statistics.min), np.array(statistics.max), ~is_constant(statistics)
+    if not moves.any():
+        return moves
+    # A joint that hardly moved in the demos may move as far as the others, and an angle may change its sign.
+    usual_range = np.median((high - low)[moves])
+    size = np.max([high - low, np.abs(low), np.abs(high)], axis=0).clip(min=usual_range)
+    too_large = moves & ((values < low - FAR * size) | (values > high + FAR * size))
+    # Values in too large a unit shrink toward zero. Several must do so together, and by the ratio of two units.
+    least = np.abs(np.clip(0, low, high))
+    shrunk = moves & (least > usual_range / 10) & (np.abs(values) < least / 10)
+    fits = (((low <= values * factor) & (values * factor <= high))[shrunk].all() for factor in UNIT_FACTORS)
+    return too_large | (shrunk & (shrunk.sum() > 1 and any(fits)))
+
+
+def value_label(part: str, names: Sequence[str], index: int) -> str:
+    """How a message names one value of the `action` or the `state`."""
+    return f"{part}[{index}] ({names[index]})" if names else f"{part}[{index}]"

@@ -1,0 +1,80 @@
+"""What a robot sends, and its checks."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from wamkit.configs.errors import UserError, format_list
+from wamkit.configs.spec import Inputs, ModelSpec
+from wamkit.data_prep.images import tile_images
+from wamkit.pipeline.inference.guards import StateNormalizer, refuse_padding
+
+MAX_INSTRUCTION = 10_000  # characters; the model reads about 500
+
+
+class Observation(NamedTuple):
+    images: Mapping[str, ArrayLike]  # RGB, uint8 [height, width, 3] of any size; other cameras are ignored
+    state: ArrayLike | None  # in the robot's own units
+    instruction: str
+    seed: int | None = None  # None: new noise every time
+
+
+class PreparedObservation(NamedTuple):
+    """An observation that has been checked and prepared, so it can no longer spoil a batch."""
+
+    image: Tensor  # uint8 [3, H, W]
+    state: Tensor  # [S], normalised
+    instruction: str
+    seed: int | None
+
+
+def blank_observation(spec: ModelSpec, instruction: str) -> Observation:
+    images = {tile.camera: np.zeros((tile.height, tile.width, 3), np.uint8) for tile in spec.inputs.tiles}
+    return Observation(images, spec.scaling.state.mean, instruction, 0)
+
+
+def make_request(
+    observation: Observation, inputs: Inputs, states: StateNormalizer, allow_padding: bool
+) -> PreparedObservation:
+    cameras = [tile.camera for tile in inputs.tiles]
+    if not isinstance(observation, tuple | list):
+        raise UserError(f"a batch should be a list of Observation, and this one holds a {type(observation).__name__}")
+    images, state, instruction, seed = observation
+    if not isinstance(images, Mapping):
+        raise UserError(f"images should be a dict with a frame for each of {format_list(cameras)}")
+    if missing := [camera for camera in cameras if camera not in images]:
+        raise UserError(f"no image for the camera {format_list(missing)}; got {format_list(images) or 'none'}")
+    if not isinstance(instruction, str) or len(instruction) > MAX_INSTRUCTION:
+        raise UserError(f"the instruction should be text of at most {MAX_INSTRUCTION:,} characters")
+    if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+        raise UserError(f"the seed should be a whole number from 0, not {seed!r:.40}")
+    frames = {camera: _frame(camera, images[camera]) for camera in cameras}
+    for camera in () if allow_padding else cameras:
+        refuse_padding(camera, frames[camera])
+    return PreparedObservation(
+        tile_images(frames, inputs.tiles), states(_state(state, inputs.state_dim)), instruction, seed
+    )
+
+
+def _frame(camera: str, image: ArrayLike) -> np.ndarray:
+    frame = np.asarray(image)
+    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
+        raise UserError(f"{camera} should be RGB as uint8 [height, width, 3], not {frame.dtype} {list(frame.shape)}")
+    return frame
+
+
+def _state(state: ArrayLike | None, size: int) -> np.ndarray:
+    try:
+        # Shards hold float32, and a nearly constant value would magnify any other rounding.
+        with np.errstate(over="ignore"):
+            values = np.array([] if state is None else state, np.float32)
+    except (TypeError, ValueError):
+        raise UserError(f"the state should be {size} numbers") from None
+    if values.shape != (size,):
+        raise UserError(f"the state should be {size} values, not {'none' if state is None else list(values.shape)}")
+    if not np.isfinite(values).all():
+        raise UserError(f"the state is not finite at index {format_list(np.flatnonzero(~np.isfinite(values)))}")
+    return values

@@ -1,0 +1,124 @@
+"""A check before a robot moves: what a policy would have done during a recorded episode."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from wamkit.configs.errors import UserError, format_list
+from wamkit.configs.prepare import PrepareSettings
+from wamkit.configs.spec import HORIZON
+from wamkit.configs.system import storage
+from wamkit.data_prep.sources import find_sources
+from wamkit.data_prep.sources.base import FrameRequest, SourceEpisode, SourceReader, same_rate
+
+log = logging.getLogger(__name__)
+
+
+class Actor(NamedTuple):
+    """A policy, here or behind a server."""
+
+    act: Callable[..., np.ndarray]
+    cameras: Sequence[str]
+    fps: float
+    action_dim: int
+    state_dim: int
+    action_names: Sequence[str] = ()
+    state_names: Sequence[str] = ()
+
+
+class Replay(NamedTuple):
+    title: str
+    fps: float
+    replan: int
+    recorded: np.ndarray  # [frames, A]
+    predicted: np.ndarray  # the same: the first `replan` steps of each chunk
+    names: Sequence[str] = ()  # of the action values
+
+    def errors(self) -> list[dict[str, Any]]:
+        """For each action value. A policy no better than a constant has an `rms_error` of `recorded_std`."""
+        gaps = np.abs(self.predicted - self.recorded).T
+        return [
+            {"rms_error": np.sqrt(np.mean(gap**2)).item(), "max_error": gap.max().item(), "recorded_std": std.item()}
+            for gap, std in zip(gaps, self.recorded.std(0), strict=True)
+        ]
+
+
+def replay(actor: Actor, source: str, settings: PrepareSettings, number: int | None, replan: int) -> Replay:
+    """Shows the policy every `replan`th frame of an episode (by default, the first) with its recorded state."""
+    if not 1 <= replan <= HORIZON:
+        raise UserError(f"--replan should be from 1 to {HORIZON}")
+    reader = _open(actor, source, settings)
+    cameras = reader.choose_cameras() if reader.settings.cameras else list(map(reader.find_camera, actor.cameras))
+    if len(cameras) != len(actor.cameras):
+        raise UserError(f"prepare.cameras should name a camera for each of {format_list(actor.cameras)}")
+    episode = _choose(reader.episodes(cameras, actor.fps), number, source)
+    rows, steps = reader.checked_rows(episode), range(0, episode.length, replan)
+    assert rows.actions is not None
+    request, chunks = FrameRequest(episode, list(steps), actor.fps), []
+    with ExitStack() as stack:
+        streams = [stack.enter_context(closing(reader.frames(name, request))) for name in cameras]
+        for step, *frames in zip(tqdm(steps, "replaying", delay=2, disable=None), *streams, strict=True):
+            frames = [frame[..., 2::-1] if reader.settings.swap_red_blue else frame[..., :3] for frame in frames]
+            state = rows.states[step] if actor.state_dim and rows.states is not None else None
+            images = dict(zip(actor.cameras, frames, strict=True))
+            chunks.append(actor.act(images, state, rows.instructions[step], step)[:replan])
+    title = f"{episode.name}: {rows.instructions[0] or 'no instruction'}"
+    names = actor.action_names or reader.names("action")
+    return Replay(title, actor.fps, replan, rows.actions, np.concatenate(chunks)[: episode.length], names)
+
+
+def _open(actor: Actor, source: str, settings: PrepareSettings) -> SourceReader:
+    datasets = find_sources([source], settings)
+    if len(datasets) > 1:
+        raise UserError(
+            f"{source} holds several datasets; name one of {format_list(dataset.url for dataset in datasets)}"
+        )
+    reader = datasets[0].open()
+    if reader.action_dim != actor.action_dim or actor.state_dim not in (0, reader.state_dim):
+        raise UserError(
+            f"{source} has {reader.action_dim} action and {reader.state_dim} state values, and the model "
+            f"{actor.action_dim} and {actor.state_dim}; replay demos of the robot that it was trained on"
+        )
+    if reader.fps and not same_rate(reader.fps, actor.fps):
+        raise UserError(f"{source} runs at {reader.fps:g} fps, and the model acts at {actor.fps:g}")
+    reader.match_order("action", actor.action_names, datasets[0].name, "the model")
+    reader.match_order("state", actor.state_names, datasets[0].name, "the model")
+    if reader.settings.instruction is not None and not reader.without_instruction:
+        log.warning("prepare.instruction is not used: the episodes of %s have their own", source)
+    return reader
+
+
+def _choose(episodes: Sequence[SourceEpisode], number: int | None, source: str) -> SourceEpisode:
+    episode = next((episode for episode in episodes if number in (None, episode.number)), None)
+    if episode is None:
+        raise UserError(f"{source} has no episode {number}; it has {format_list(each.number for each in episodes)}")
+    if episode.problem or not episode.length:
+        raise UserError(f"{source}, {episode.name}: {episode.problem or 'it is empty'}")
+    return episode
+
+
+def plot(result: Replay, url: str) -> None:
+    from matplotlib.figure import Figure
+
+    frames, joints = result.recorded.shape
+    columns = 1 if joints <= 4 else 2 if joints <= 16 else 4
+    rows = -(-joints // columns)
+    figure = Figure(figsize=(3 + 5 * columns, 1 + 1.5 * rows), layout="constrained")
+    seconds = np.arange(frames) / result.fps
+    # Down the columns, so that two arms stand side by side.
+    panels = figure.subplots(rows, columns, sharex=True, squeeze=False).T.flatten()
+    for joint, axes in enumerate(panels[:joints]):
+        axes.plot(seconds, result.recorded[:, joint], color="0.2", label="recorded")
+        axes.plot(seconds, result.predicted[:, joint], ".-", markevery=result.replan, color="C1", label="predicted")
+        axes.set_title(result.names[joint] if result.names else f"action {joint}", loc="left", parse_math=False)
+    for axes in panels[joints:]:
+        axes.set_visible(False)
+    panels[0].legend()
+    figure.suptitle(result.title[:150], parse_math=False, wrap=False)
+    figure.supxlabel("seconds; a dot marks the start of each chunk")
+    with storage.writing(url) as path:
+        figure.savefig(path, format="png")

@@ -1,1 +1,0 @@
-"""A policy behind openpi's WebSocket protocol, and a client of that protocol."""

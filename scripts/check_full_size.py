@@ -24,7 +24,7 @@ from wamkit.configs.spec import Statistics
 from wamkit.pipeline import Policy
 from wamkit.pipeline.bench.encoders import RandomText
 from wamkit.pipeline.bench.measure import memory
-from wamkit.pipeline.bench.stored import made_up_run, store_weights
+from wamkit.pipeline.bench.stored import store_weights, synthetic_run
 from wamkit.pipeline.model.initial import random_weight
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import stored_shapes, weight_table
@@ -70,7 +70,7 @@ def make_run(model: Path, run_dir: str) -> None:
     """A checkpoint with the model's weights as float32 masters."""
     folder = read_model(model)
     tensors = folder.tensors()
-    store_weights(run_dir, made_up_run(load_settings("libero"), folder.spec), tensors.shapes, tensors.__getitem__)
+    store_weights(run_dir, synthetic_run(load_settings("libero"), folder.spec), tensors.shapes, tensors.__getitem__)
 
 
 def weight_bytes(model: Path) -> int:

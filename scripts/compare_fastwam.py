@@ -42,7 +42,7 @@ class Comparison:
     def step(self) -> Figures:
         """As `wam bench step`, fed ready latents. The two do not fit one GPU together, so one follows the other."""
         size, model = training_batch(None, self.settings.train), self.peer.model(self.spec)
-        work = step.one_ranks_step(model, self.peer.loss(model, self.spec, size), self.settings.train)
+        work = step.single_rank_step(model, self.peer.loss(model, self.spec, size), self.settings.train)
         theirs = measure(work, self.device, self.args.repeats)
         del model, work
         theirs["samples_per_s"] = rounded(1000 * size / theirs["ms"]["median"])

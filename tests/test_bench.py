@@ -17,10 +17,10 @@ from wamkit.configs.spec import ModelSpec
 from wamkit.configs.system import storage
 from wamkit.launchers.cli import main
 from wamkit.pipeline.bench import encoders
-from wamkit.pipeline.bench.counting import Counter, saved_bytes
+from wamkit.pipeline.bench.counting import WorkCounter, saved_bytes
 from wamkit.pipeline.bench.counts import count_training
-from wamkit.pipeline.bench.shapes import random_trainee
-from wamkit.pipeline.bench.step import loss_of
+from wamkit.pipeline.bench.shapes import random_training_model
+from wamkit.pipeline.bench.step import synthetic_loss
 from wamkit.pipeline.runtime.counts import training_flops
 from wamkit.pipeline.runtime.plan import assumed_inputs
 
@@ -67,7 +67,7 @@ def test_the_counted_targets_hold(bench):
 
 def test_the_counters_on_work_that_can_be_counted_by_hand():
     x, weight = torch.ones(4, 8, requires_grad=True), torch.ones(16, 8, requires_grad=True)
-    with Counter() as counter:
+    with WorkCounter() as counter:
         # Kept: x, the product (once, though two halves of it are) and nothing of the weight.
         _, kept = saved_bytes(lambda: torch.mul(*(x @ weight.T).chunk(2, 1)), [weight])
     assert kept == 4 * (4 * 8 + 4 * 16)
@@ -76,9 +76,9 @@ def test_the_counters_on_work_that_can_be_counted_by_hand():
 
 def test_fake_tensors_count_as_real_ones_do_and_a_second_forward_pass_shows():
     settings, spec = sizes("tiny", *SMALL, "train.action_draws=2")
-    model = random_trainee(settings, spec, torch.device("cpu"))
+    model = random_training_model(settings, spec, torch.device("cpu"))
     with FlopCounterMode(display=False) as real:
-        loss, kept = saved_bytes(loss_of(model, spec, 2, draws=2), model.parameters())
+        loss, kept = saved_bytes(synthetic_loss(model, spec, 2, draws=2), model.parameters())
         loss.backward()
     products = sum(n for operator, n in real.get_flop_counts()["Global"].items() if "attention" not in str(operator))
     counted = count_training(settings, spec, 2, compiling=False)
@@ -154,7 +154,7 @@ def test_prepare_with_wans_vae(bench, narrow_vae, tmp_path):
 def test_the_server_and_the_loader_at_robotwins_shape(bench):
     served = bench("server", "--config=robotwin", "--requests=2", "model.action_steps=1", "launch.device=cpu")
     assert 0 < served["added_ms"]["median"] < served["round_trip_ms"]["median"]
-    with patch.multiple("wamkit.pipeline.bench.made_up", PARTS=1, PART_WINDOWS=8):
+    with patch.multiple("wamkit.pipeline.bench.synthetic_shards", PARTS=1, PART_WINDOWS=8):
         loaded = bench("loader", "--config=robotwin", "--workers=0", "--windows=64", "--instructions=2", "--seconds=.1")
     assert loaded["windows"] == 64 and is_spread(loaded["batch_ms"])
 

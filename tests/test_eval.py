@@ -22,7 +22,7 @@ from wamkit.launchers.commands.eval import BENCHMARKS
 from wamkit.pipeline import Policy
 from wamkit.pipeline.evaluation.benchmark import Episode, Scene
 from wamkit.pipeline.evaluation.results import wilson
-from wamkit.pipeline.evaluation.rollout import Player
+from wamkit.pipeline.evaluation.rollout import EpisodeRunner
 from wamkit.pipeline.simulators.libero_plus import LiberoPlus
 from wamkit.pipeline.simulators.metaworld import CAMERA
 from wamkit.pipeline.simulators.metaworld_benchmark import GROUPS, MetaWorldBenchmark
@@ -264,7 +264,7 @@ def test_the_expert_succeeds_through_the_runner_and_only_its_looks_are_rendered(
     monkeypatch.setattr(window, "image", lambda: renders.append(1) or image())
     monkeypatch.setattr(MetaWorldBenchmark, "open", lambda *_: window)
     with scripted_server(lambda _: np.tile(window.expert_action(), (32, 1))) as url:
-        player = Player(MetaWorldBenchmark(EvalSettings(replan=2)), url, None, {})
+        player = EpisodeRunner(MetaWorldBenchmark(EvalSettings(replan=2)), url, None, {})
         outcome = player.play(Episode(Scene("window-open", "clean"), 0), lambda _: None)
     assert (outcome.outcome, len(renders)) == ("success", (outcome.steps + 1) // 2)
 

@@ -17,7 +17,7 @@ from support import outside_data
 from wamkit.configs.evaluation import EvalSettings
 from wamkit.launchers.cli import main
 from wamkit.pipeline.evaluation.benchmark import Episode, Scene
-from wamkit.pipeline.evaluation.rollout import Player
+from wamkit.pipeline.evaluation.rollout import EpisodeRunner
 from wamkit.pipeline.simulators import libero
 from wamkit.pipeline.simulators.libero import NO_OP, SUITES, Libero
 from wamkit.pipeline.simulators.libero_plus import LiberoPlus
@@ -61,7 +61,7 @@ def test_the_runner_sees_what_the_papers_loop_sees_at_five_times_the_speed():
     chunks, seen = iter(actions.reshape(-1, 10, 7)), []
     benchmark = Libero(EvalSettings(protocol="paper"))
     with scripted_server(lambda request: seen.append(request) or next(chunks)) as url:
-        player = Player(benchmark, url, None, {})
+        player = EpisodeRunner(benchmark, url, None, {})
         player._simulator(scene).start(Episode(scene, 0))
         start = time.process_time()
         assert player.play(Episode(scene, 1), lambda _: None).steps == steps

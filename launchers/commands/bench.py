@@ -11,13 +11,13 @@ from itertools import product
 from typing import Any
 
 from wamkit.configs.errors import UserError
-from wamkit.pipeline.bench import BENCHMARKS
+from wamkit.pipeline.bench import SPEED_BENCHMARKS
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", choices=BENCHMARKS, help="`wam bench NAME --help` lists its options")
+    parser.add_argument("name", choices=SPEED_BENCHMARKS, help="`wam bench NAME --help` lists its options")
     parser.add_argument("options", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
     # What follows the name is the benchmark's to parse, which intermixed parsing does not allow.

@@ -27,20 +27,22 @@ def run(args: argparse.Namespace) -> None:
 
     from wamkit.pipeline.inference.client import RemotePolicy, is_address
     from wamkit.pipeline.inference.policy import Policy
-    from wamkit.pipeline.inference.replay import Actor, plot, replay
+    from wamkit.pipeline.inference.replay import ReplayPolicy, plot, replay
 
     with ExitStack() as stack:
         if is_address(args.model):
             if any(loading_of(args).values()):
                 raise UserError("a server has loaded its model already; give the loading options to `wam serve`")
             remote = stack.enter_context(closing(RemotePolicy(args.model)))
-            told = {name: value for name, value in remote.metadata.items() if name in Actor._fields[1:]}
-            if not told.keys() >= set(Actor._fields[1:]) - Actor._field_defaults.keys():
+            told = {name: value for name, value in remote.metadata.items() if name in ReplayPolicy._fields[1:]}
+            if not told.keys() >= set(ReplayPolicy._fields[1:]) - ReplayPolicy._field_defaults.keys():
                 raise UserError(f"{args.model} does not tell its cameras and sizes, as `wam serve` does")
-            actor = Actor(remote.act, **told)
+            actor = ReplayPolicy(remote.act, **told)
         else:
             policy = Policy.from_pretrained(args.model, **loading_of(args))
-            actor = Actor(policy.act, policy.cameras, **policy.spec.inputs.model_dump(include=set(Actor._fields)))
+            actor = ReplayPolicy(
+                policy.act, policy.cameras, **policy.spec.inputs.model_dump(include=set(ReplayPolicy._fields))
+            )
         result = replay(actor, args.source, settings.prepare, args.episode, args.replan)
     plot(result, args.out)
     if args.json:

@@ -16,11 +16,11 @@ from wamkit.configs.system.signals import STOP_SIGNALS
 from wamkit.launchers.local.processes import die_with_parent
 from wamkit.pipeline.evaluation.benchmark import Episode, Scene
 from wamkit.pipeline.evaluation.results import Outcome
-from wamkit.pipeline.evaluation.rollout import Player
+from wamkit.pipeline.evaluation.rollout import EpisodeRunner
 
 
 def play_all(
-    player: Player, episodes: Sequence[Episode], count: int, stop: threading.Event
+    player: EpisodeRunner, episodes: Sequence[Episode], count: int, stop: threading.Event
 ) -> Generator[Outcome, None, None]:
     """Outcomes as they come, until all have or `stop` is set."""
     waiting: dict[Scene, deque[Episode]] = {}
@@ -58,7 +58,7 @@ def _take(waiting: dict[Scene, deque[Episode]], scene: Scene | None, workers: Se
 
 
 class _Worker:
-    def __init__(self, player: Player, episode: Episode) -> None:
+    def __init__(self, player: EpisodeRunner, episode: Episode) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_work, args=(player, theirs))
@@ -96,7 +96,7 @@ class _Worker:
         self.pipe.close()
 
 
-def _work(player: Player, pipe: Connection) -> None:
+def _work(player: EpisodeRunner, pipe: Connection) -> None:
     # Ctrl-C and Slurm signal every process. The parent ends this one, which must not look like a crash.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

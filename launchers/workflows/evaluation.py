@@ -17,7 +17,7 @@ from wamkit.configs.system.signals import on_stop_signal
 from wamkit.launchers.local.pool import play_all
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode
 from wamkit.pipeline.evaluation.results import EvalFolder
-from wamkit.pipeline.evaluation.rollout import Player
+from wamkit.pipeline.evaluation.rollout import EpisodeRunner
 from wamkit.pipeline.evaluation.video import episodes_to_record, video_url
 from wamkit.pipeline.inference.client import RemotePolicy, is_address
 
@@ -56,7 +56,7 @@ def play(model: ModelSource, benchmark: Benchmark, episodes: Sequence[Episode], 
     with (
         _serving(model, benchmark, workers) as address,
         on_stop_signal(stop.set),
-        closing(play_all(Player(benchmark, *address, films), episodes, workers, stop)) as outcomes,
+        closing(play_all(EpisodeRunner(benchmark, *address, films), episodes, workers, stop)) as outcomes,
     ):
         for number, outcome in enumerate(tqdm(outcomes, total=len(episodes), unit="episode", disable=None), 1):
             ledger.add(outcome)

@@ -1,3 +1,3 @@
 """Benchmarks. Each is a module with `add_arguments(parser)` and `run(args)`, which returns its figures as a dict."""
 
-BENCHMARKS = ("counts", "step", "chunk", "accuracy", "prepare", "loader", "checkpoint", "export", "server")
+SPEED_BENCHMARKS = ("counts", "step", "chunk", "accuracy", "prepare", "loader", "checkpoint", "export", "server")

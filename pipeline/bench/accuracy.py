@@ -13,7 +13,7 @@ from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.bench import shapes
 from wamkit.pipeline.bench.measure import Figures, device_name, fitting, rounded
-from wamkit.pipeline.bench.step import loss_of
+from wamkit.pipeline.bench.step import synthetic_loss
 from wamkit.pipeline.runtime.device import choose_device
 
 PATHS = {"plain_bf16": ("bf16", True), "fast_bf16": ("bf16", False), "fp8": ("fp8", False)}
@@ -54,8 +54,8 @@ def _on_path(work: Work, args: argparse.Namespace, device: torch.device, precisi
 
 
 def _gradients(settings: Settings, spec: ModelSpec, device: torch.device, size: int) -> list[Tensor]:
-    model = shapes.random_trainee(settings, spec, device)
-    loss_of(model, spec, size, settings.train.action_draws)().backward()
+    model = shapes.random_training_model(settings, spec, device)
+    synthetic_loss(model, spec, size, settings.train.action_draws)().backward()
     return [weight.grad.cpu() for weight in model.parameters() if weight.grad is not None]
 
 

@@ -17,7 +17,7 @@ from wamkit.configs.system import storage
 from wamkit.pipeline.bench.measure import Figures, add_repeats, device_name, forget_peaks, peaks, seconds_of, spread
 from wamkit.pipeline.bench.shapes import add_settings, read_settings, refuse_settings
 from wamkit.pipeline.bench.step import RANKS
-from wamkit.pipeline.bench.stored import PlainFile, add_place, made_up_run, new_folder
+from wamkit.pipeline.bench.stored import PlainFile, add_place, new_folder, synthetic_run
 from wamkit.pipeline.model.weights import stored_shapes, weight_table
 from wamkit.pipeline.training.lora import model_to_train
 from wamkit.pipeline.training.ranks import Placement, Ranks, join_ranks
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> Figures:
         TemporaryDirectory(prefix="wamkit-") as meeting,
         join_ranks(Placement(0, 1, 0, f"file://{meeting}/ranks"), settings) as alone,
         new_folder(args.at) as url,
-        closing(Saver(url, made_up_run(settings, spec), 1, FirstOfEight(alone), lambda: None)) as saver,
+        closing(Saver(url, synthetic_run(settings, spec), 1, FirstOfEight(alone), lambda: None)) as saver,
     ):
         device = alone.device
         forget_peaks(device)

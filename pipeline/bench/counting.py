@@ -27,7 +27,7 @@ from torch.utils.flop_counter import flop_registry
 FREE = ("_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
 
-class Counter(TorchDispatchMode):
+class WorkCounter(TorchDispatchMode):
     """`FlopCounterMode`'s formulas, in a mode that also sees inside compiled graphs and counts the other operators."""
 
     def __init__(self) -> None:
@@ -99,7 +99,7 @@ def saved_bytes(forward: Callable[[], Tensor], weights: Iterable[Tensor]) -> tup
 
 
 def _fused(graph: GraphModule) -> tuple[int, int]:
-    """What Inductor's scheduler makes of a graph for Triton: the bytes that `Counter.moved` counts, and the kernels."""
+    """What Inductor's scheduler makes of a graph for Triton: the bytes that `WorkCounter.moved` counts, and the kernels."""
     graph = GraphModule(graph, copy.deepcopy(graph.graph))
     inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
     mode = detect_fake_mode(inputs)

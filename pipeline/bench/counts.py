@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map
 
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import WINDOW_FRAMES, ModelSpec
-from wamkit.pipeline.bench.counting import Counter, saved_bytes
+from wamkit.pipeline.bench.counting import WorkCounter, saved_bytes
 from wamkit.pipeline.bench.encoders import vae_flops
 from wamkit.pipeline.bench.measure import Figures, rounded
 from wamkit.pipeline.bench.shapes import add_batch, add_settings, read_settings, refuse_settings, training_batch
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> Figures:
 
 def count_training(settings: Settings, spec: ModelSpec, size: int, compiling: bool) -> dict[str, float]:
     """Model and loss, forward and backward. The CPU's attention keeps what a flash kernel does."""
-    mode, counter, loss = FakeTensorMode(allow_non_fake_inputs=True), Counter(), FlowLoss(spec.architecture)
+    mode, counter, loss = FakeTensorMode(allow_non_fake_inputs=True), WorkCounter(), FlowLoss(spec.architecture)
     batch, noise = tree_map(mode.from_tensor, synthetic_batch(spec, size, draws=settings.train.action_draws))
     model = build_model(settings, spec, None)
     with mode:

@@ -11,7 +11,7 @@ from wamkit.checkpoints.folder import DTYPES, read_model
 from wamkit.configs.system import storage
 from wamkit.pipeline.bench.measure import Figures, add_repeats, device_name, fitting, forget_peaks, peaks, seconds_of
 from wamkit.pipeline.bench.shapes import add_settings, read_settings
-from wamkit.pipeline.bench.stored import PlainFile, add_place, made_up_run, new_folder, store_weights
+from wamkit.pipeline.bench.stored import PlainFile, add_place, new_folder, store_weights, synthetic_run
 from wamkit.pipeline.model.initial import random_weight
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import load_weights, stored_shapes, weight_table
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> Figures:
     values, exports = sum(map(math.prod, shapes.values())), []
     with new_folder(args.at) as url:
         run_dir, out = storage.join(url, "run"), storage.join(url, "model")
-        store_weights(run_dir, made_up_run(settings, spec), shapes, partial(random_weight, shapes=shapes, seed=0))
+        store_weights(run_dir, synthetic_run(settings, spec), shapes, partial(random_weight, shapes=shapes, seed=0))
         forget_peaks(device)
         for _ in range(args.repeats):
             storage.remove(out)

@@ -12,11 +12,11 @@ from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import validate
 from wamkit.configs.model import Architecture
-from wamkit.pipeline.bench.made_up import make_shards
 from wamkit.pipeline.bench.measure import Figures, spread
 from wamkit.pipeline.bench.relay import delayed_s3
 from wamkit.pipeline.bench.shapes import add_settings, read_settings
 from wamkit.pipeline.bench.stored import add_place, new_folder
+from wamkit.pipeline.bench.synthetic_shards import make_shards
 from wamkit.pipeline.data.batches import training_batches
 from wamkit.pipeline.data.dataset import TrainingData
 

@@ -21,7 +21,6 @@ from wamkit.data_prep import prepare as steps
 from wamkit.data_prep.encoders import TINY
 from wamkit.data_prep.worker import run_jobs
 from wamkit.pipeline.bench.encoders import vae_flops, write_encoders
-from wamkit.pipeline.bench.footage import write_dataset, write_video
 from wamkit.pipeline.bench.measure import (
     Figures,
     Floor,
@@ -36,6 +35,7 @@ from wamkit.pipeline.bench.measure import (
     write_trace,
 )
 from wamkit.pipeline.bench.shapes import add_settings, read_settings
+from wamkit.pipeline.bench.synthetic_video import write_dataset, write_video
 from wamkit.pipeline.runtime.device import choose_device
 
 CAMERAS = ("front", "wrist")  # for settings that name none

@@ -61,7 +61,7 @@ def _filled(model: WorldActionModel, device: torch.device) -> WorldActionModel:
     return model
 
 
-def random_trainee(settings: Settings, spec: ModelSpec, device: torch.device) -> WorldActionModel:
+def random_training_model(settings: Settings, spec: ModelSpec, device: torch.device) -> WorldActionModel:
     model = _filled(build_model(settings, spec, device), device)
     if settings.compiles_on(device.type):
         compile_blocks(model)

@@ -14,7 +14,7 @@ from wamkit.pipeline.bench.measure import Figures, Floor, Work, add_repeats, add
 from wamkit.pipeline.bench.shapes import (
     add_batch,
     add_settings,
-    random_trainee,
+    random_training_model,
     read_settings,
     refuse_settings,
     training_batch,
@@ -41,8 +41,8 @@ def run(args: argparse.Namespace) -> Figures:
     refuse_settings(args, ("parallel.",), "this step runs without DeepSpeed; time layouts with `wam train`")
     train, device = settings.train, choose_device(settings.launch.device)
     size = training_batch(args.batch, train)
-    model = random_trainee(settings, spec, device)
-    step = one_ranks_step(model, loss_of(model, spec, size, train.action_draws), train)
+    model = random_training_model(settings, spec, device)
+    step = single_rank_step(model, synthetic_loss(model, spec, size, train.action_draws), train)
     figures = measure(step, device, args.repeats, args.trace)
     floor, median = Floor.of(device, DTYPES[train.weights]), figures["ms"]["median"]
     figures |= floor.report(floor.seconds(size * training_flops(spec, train.action_draws)), median)
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> Figures:
     } | figures
 
 
-def loss_of(model: nn.Module, spec: ModelSpec, size: int, draws: int = 1) -> Callable[[], Tensor]:
+def synthetic_loss(model: nn.Module, spec: ModelSpec, size: int, draws: int = 1) -> Callable[[], Tensor]:
     """On one made-up batch."""
     device, loss = next(model.parameters()).device, FlowLoss(spec.architecture)
     batch, noise = synthetic_batch(spec, size, draws=draws)
@@ -65,14 +65,14 @@ def loss_of(model: nn.Module, spec: ModelSpec, size: int, draws: int = 1) -> Cal
     return lambda: loss(model, batch, noise).total.mean()
 
 
-def first_ranks(sizes: list[int]) -> int:
+def count_first_rank_tensors(sizes: list[int]) -> int:
     """How many of the tensors begin in the first rank's share."""
     return sum(start < sum(sizes) / RANKS for start in accumulate(sizes[:-1], initial=0))
 
 
-def one_ranks_step(model: nn.Module, loss: Callable[[], Tensor], train: TrainSettings) -> Work:
+def single_rank_step(model: nn.Module, loss: Callable[[], Tensor], train: TrainSettings) -> Work:
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    own = trained[: first_ranks([weight.numel() for weight in trained])]
+    own = trained[: count_first_rank_tensors([weight.numel() for weight in trained])]
     masters = [weight.detach().to(torch.float32, copy=True) for weight in own]
     adam = torch.optim.AdamW(masters, train.lr, fused=True)
 

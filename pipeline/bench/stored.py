@@ -34,7 +34,7 @@ def new_folder(at: str | None) -> Iterator[str]:
         storage.remove(url)
 
 
-def made_up_run(settings: Settings, spec: ModelSpec) -> store.Run:
+def synthetic_run(settings: Settings, spec: ModelSpec) -> store.Run:
     values = settings.model_dump(mode="json")
     return store.Run(
         id="bench", settings=values, spec=spec, data_version=1, data_fingerprint="", data_summary="", steps=1

@@ -15,7 +15,7 @@ from wamkit.pipeline.inference.client import RemotePolicy, request
 Waiting = Literal["simulator", "policy"]
 
 
-class Player:
+class EpisodeRunner:
     """It keeps its simulator from one episode to the next. `tell` hears what it is about to wait for."""
 
     def __init__(self, benchmark: Benchmark, url: str, api_key: str | None, films: dict[Episode, str]) -> None:

@@ -18,7 +18,7 @@ from wamkit.data_prep.sources.base import FrameRequest, SourceEpisode, SourceRea
 log = logging.getLogger(__name__)
 
 
-class Actor(NamedTuple):
+class ReplayPolicy(NamedTuple):
     """A policy, here or behind a server."""
 
     act: Callable[..., np.ndarray]
@@ -47,7 +47,7 @@ class Replay(NamedTuple):
         ]
 
 
-def replay(actor: Actor, source: str, settings: PrepareSettings, number: int | None, replan: int) -> Replay:
+def replay(actor: ReplayPolicy, source: str, settings: PrepareSettings, number: int | None, replan: int) -> Replay:
     """Shows the policy every `replan`th frame of an episode (by default, the first) with its recorded state."""
     if not 1 <= replan <= HORIZON:
         raise UserError(f"--replan should be from 1 to {HORIZON}")
@@ -71,7 +71,7 @@ def replay(actor: Actor, source: str, settings: PrepareSettings, number: int | N
     return Replay(title, actor.fps, replan, rows.actions, np.concatenate(chunks)[: episode.length], names)
 
 
-def _open(actor: Actor, source: str, settings: PrepareSettings) -> SourceReader:
+def _open(actor: ReplayPolicy, source: str, settings: PrepareSettings) -> SourceReader:
     datasets = find_sources([source], settings)
     if len(datasets) > 1:
         raise UserError(

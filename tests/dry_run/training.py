@@ -20,9 +20,9 @@ from torch.utils._pytree import tree_map
 from wamkit.checkpoints.store import Progress
 from wamkit.configs.load import load_settings
 from wamkit.configs.spec import ModelSpec
-from wamkit.pipeline.bench.shapes import random_trainee
-from wamkit.pipeline.bench.step import loss_of
-from wamkit.pipeline.bench.stored import made_up_run
+from wamkit.pipeline.bench.shapes import random_training_model
+from wamkit.pipeline.bench.step import synthetic_loss
+from wamkit.pipeline.bench.stored import synthetic_run
 from wamkit.pipeline.model.batch import pack_text
 from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.runtime.plan import assumed_inputs, estimate
@@ -106,15 +106,15 @@ def count_step(engine, log):
 def gather_checkpoint(engine, settings):
     """As far as the host's memory."""
     with patch("wamkit.pipeline.training.saver._write", lambda *_: None):
-        saver = Saver("nowhere", made_up_run(settings, engine.spec), 1, engine.ranks, lambda: None)
+        saver = Saver("nowhere", synthetic_run(settings, engine.spec), 1, engine.ranks, lambda: None)
         saver.begin(Progress(), engine.shapes, engine.gather)
         saver.close()
 
 
 def host_ratio(engine, settings):
     """The CPU time of a step, over that of forward and backward alone. They take turns, so both meet the same load."""
-    model, batches = random_trainee(settings, engine.spec, GPU), batches_of(engine)
-    loss = loss_of(model, engine.spec, engine.batching.micro_batch)
+    model, batches = random_training_model(settings, engine.spec, GPU), batches_of(engine)
+    loss = synthetic_loss(model, engine.spec, engine.batching.micro_batch)
 
     def alone():
         loss().backward()

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
 from wamkit.configs.spec import ModelSpec
-from wamkit.pipeline.bench.shapes import random_trainee
-from wamkit.pipeline.bench.step import loss_of
+from wamkit.pipeline.bench.shapes import random_training_model
+from wamkit.pipeline.bench.step import synthetic_loss
 from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.runtime.plan import assumed_inputs
 
@@ -17,7 +17,7 @@ from wamkit.pipeline.runtime.plan import assumed_inputs
 def trainee(*words):
     settings = load_settings("libero", ["model.layers=2", "train.compile=false", *words])
     spec = ModelSpec.unscaled(settings.model.architecture, assumed_inputs(settings))
-    return random_trainee(settings, spec, torch.device("cuda", 0)), spec
+    return random_training_model(settings, spec, torch.device("cuda", 0)), spec
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -28,7 +28,7 @@ def test_forward_and_backward_use_those_kernels_alone(backend, kernels, compiled
         torch._dynamo.reset()
         compile_blocks(model, backend="aot_eager", fullgraph=True)
     with null_cuda.logged(tmp_path / "launches") as log:
-        loss_of(model, spec, 2)().backward()
+        synthetic_loss(model, spec, 2)().backward()
     names = " ".join(name for _, name in log)
     assert ("cudnn_attention_backward" in names) == (kernels == "cudnn")
     assert ("flash_fwd" in names) == ("flash_bwd" in names) == (kernels == "flash")
@@ -44,7 +44,7 @@ def test_a_chosen_back_end_leaves_other_threads_their_kernels(monkeypatch):
         return real(*tensors)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
-    loss_of(model, spec, 2)()
+    synthetic_loss(model, spec, 2)()
     assert allowed and all(allowed)
 
 

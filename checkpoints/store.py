@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
+from pydantic import field_validator
 from torch import Tensor
 
 from wamkit.checkpoints.adapter import LoraAdapter, Merged
@@ -15,6 +16,7 @@ from wamkit.configs.base import Frozen
 from wamkit.configs.errors import CorruptFile, UserError, format_list
 from wamkit.configs.load import validate
 from wamkit.configs.spec import ModelSpec
+from wamkit.configs.stored import upgrade_settings
 from wamkit.configs.system import storage
 
 log = logging.getLogger(__name__)
@@ -39,6 +41,11 @@ class Run(Frozen):
     steps: int
     adapter: LoraAdapter | None = None  # of a LoRA run
     home: str | None = None  # the folder that `id` belongs to; format 1 does not say
+
+    @field_validator("settings")
+    @classmethod
+    def _upgrade_keys(cls, settings: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        return upgrade_settings(settings)
 
     def found_in(self, run_dir: str) -> Self:
         """The run as it is in that folder. A copy can go its own way, so in a new folder it gets a new id."""

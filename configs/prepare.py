@@ -1,5 +1,6 @@
 """The `prepare` settings: how sources become shards."""
 
+from collections.abc import Sequence
 from itertools import combinations
 from typing import Annotated, Any, Literal, Self
 
@@ -59,6 +60,15 @@ class PrepareSettings(SourceSettings):
     skip_broken: bool = False
     part_windows: PositiveInt = 1024  # a part is what one process does at a time, and what a kill loses
 
+    def tiles_for(self, cameras: Sequence[str]) -> tuple[Tile, ...]:
+        """Returns `tiles` if they are set, and otherwise one tile for each of `cameras`, side by side."""
+        if self.tiles:
+            return self.tiles
+        return tuple(
+            Tile(camera=camera, height=self.tile_height, width=self.tile_width, left=index * self.tile_width)
+            for index, camera in enumerate(cameras)
+        )
+
     @field_serializer("sources")
     def _only_what_was_set(self, sources: dict[str, SourceSettings]) -> dict[str, Any]:
         # Saved and read again, a default would count as set, and override the value for all sources.
@@ -70,7 +80,7 @@ class PrepareSettings(SourceSettings):
             raise ValueError("prepare.prompt must hold {task}, which stands for the instruction")
         if self.tiles == ():
             raise ValueError("prepare.tiles is empty; list the tiles, or set it to null")
-        tiles = self.tiles or (Tile(camera="", height=self.tile_height, width=self.tile_width),)
+        tiles = self.tiles_for(["any camera"])
         height, width = max(t.top + t.height for t in tiles), max(t.left + t.width for t in tiles)
         token = SPACE_FACTOR * PATCH
         if height % token or width % token or max(height, width) > MAX_SIDE:

@@ -14,7 +14,7 @@ Preset = Literal["plain", "libero", "aloha"]
 class ServeSettings(Frozen):
     host: Text = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
-    preset: Preset = "plain"
+    preset: Text = "plain"
     # For requests that have none.
     prompt: str | None = None
     seed: NonNegativeInt | None = None

@@ -1,6 +1,7 @@
 """All settings of a run. The defaults are the paper's; presets and overrides change them."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -100,6 +101,30 @@ class Settings(Frozen):
     checkpoint: CheckpointSettings = CheckpointSettings()
     validation: ValidationSettings = ValidationSettings()
     wandb: WandbSettings = WandbSettings()
+
+    _chosen_keys: tuple[str, ...] = ()
+
+    @property
+    def chosen_keys(self) -> tuple[str, ...]:
+        """The dotted keys that the user set, in overrides or in files of their own, rather than through a preset."""
+        return self._chosen_keys
+
+    def replace(self, overrides: str | Iterable[str] | Mapping[str, Any]) -> "Settings":
+        """Returns a copy with some values changed, as in `settings.replace({"run.dir": "runs/second"})`.
+
+        Args:
+            overrides: The new values, in any form that `load_settings` takes. Their keys count as chosen.
+
+        Raises:
+            UserError: A key is unknown, a value is impossible, or a new value would have no effect.
+        """
+        from wamkit.configs.load import replace_settings  # That module imports this one.
+
+        return replace_settings(self, overrides)
+
+    def __eq__(self, other: object) -> bool:
+        # pydantic would also compare `_chosen_keys`, but who chose a value makes no difference to a run.
+        return isinstance(other, Settings) and dict(self) == dict(other)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

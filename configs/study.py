@@ -8,7 +8,18 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_
 from wamkit.configs.base import CommaList, Frozen, Proportion, Text
 from wamkit.configs.errors import UserError, suggest
 from wamkit.configs.evaluation import EvalSettings
-from wamkit.configs.load import PRESETS, beside, read_yaml, validate
+from wamkit.configs.files import (
+    PRESETS,
+    Layer,
+    is_download,
+    preset_files,
+    read_layers,
+    read_yaml,
+    refuse_downloaded_code,
+    resolve_config,
+)
+from wamkit.configs.keys import dotted, parse_overrides
+from wamkit.configs.load import validate
 from wamkit.configs.system import storage
 
 STUDIES = PRESETS / "studies"
@@ -30,7 +41,7 @@ Column = Annotated[dict[Name, Options], Field(min_length=1), BeforeValidator(_as
 class StudyEval(EvalSettings):
     """The options of one `wam eval`."""
 
-    benchmark: Literal["metaworld", "libero", "libero-plus", "robotwin"]
+    benchmark: Text
 
     @model_validator(mode="after")
     def _check_robotwin(self) -> Self:
@@ -92,11 +103,37 @@ def _require_known(kind: str, names: Sequence[str], known: Sequence[str], where:
             raise ValueError(f"{where} names the {kind} {name}, which the study lacks; {suggest(name, known)}")
 
 
-def load_study(name: str) -> Study:
-    shipped = {path.stem: str(path) for path in sorted(STUDIES.glob("*.yaml"))}
+def load_study(name: str, overrides: Sequence[str] = ()) -> Study:
+    """Reads and checks a study.
+
+    Args:
+        name: One of wamkit's studies, or the path or URL of a study file.
+        overrides: The `key=value` words that its runs will get. They are not applied here, but a downloaded study
+            may name code in a key that they replace.
+    """
+    shipped = preset_files(STUDIES)
     url = shipped.get(name) or storage.absolute(name)
     if not storage.exists(url):
         order = "the study comes first, before the data, and a preset goes under `config:` in a study file"
         raise UserError(f"{name} is neither a file nor a study of wamkit's; {suggest(name, shipped)} ({order})")
-    study = validate(Study, {"title": url.rpartition("/")[2].rsplit(".", 1)[0]} | read_yaml(url), name)
-    return study.model_copy(update={"config": beside(url, study.config)})
+    file_stem = url.rpartition("/")[2].rsplit(".", 1)[0]
+    study = validate(Study, {"title": file_stem} | read_yaml(url), name)
+    study = study.model_copy(update={"config": resolve_config(study.config, url)})
+    if is_download(url):
+        _refuse_code(study, url, overrides)
+    return study
+
+
+def _refuse_code(study: Study, url: str, overrides: Sequence[str]) -> None:
+    """Raises a UserError if the study, which was downloaded from `url`, names code to import."""
+    shared = [*read_layers(study.config, download=url), Layer(dotted(study.settings), download=url)]
+    typed = Layer(parse_overrides(overrides))
+    refuse_downloaded_code([*shared, typed])
+    for split in study.splits.values():
+        refuse_downloaded_code([Layer(dotted(split), download=url), typed])
+    eval_options = [options for column in study.columns.values() for options in column.values()]
+    if any(":" in str(options.get("benchmark")) for options in [study.eval, *eval_options]):
+        raise UserError(
+            f"{url} names code to import in benchmark, which a downloaded file may not do; "
+            "if you trust that code, save a copy of the study and name the copy on the command line"
+        )

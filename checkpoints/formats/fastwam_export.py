@@ -8,6 +8,7 @@ from torch import Tensor
 
 from wamkit.checkpoints.folder import Precision
 from wamkit.checkpoints.formats.fastwam import write_fastwam
+from wamkit.checkpoints.formats.fastwam_statistics import write_statistics
 from wamkit.configs.errors import UserError
 from wamkit.configs.spec import ModelSpec
 from wamkit.configs.system import storage
@@ -24,15 +25,12 @@ def export_fastwam(
     if [name for name in storage.list_names(out) if not name.endswith(".partial")]:
         raise UserError(f"{out} is not empty; give a new or empty folder")
     advice = how_to_run(spec, storage.absolute(out))  # It is run from another folder.
-    statistics = {
-        part: {"default": {f"global_{name}": row for name, row in rows.items()}}
-        for part, rows in spec.scaling.model_dump(include={"action", "state"}).items()
-    }
     # The weights appear last, so they are never there without the rest.
     with storage.writing(storage.join(out, WEIGHTS)) as path:
         write_fastwam(path, tensors, precision, step)
-        for name, content in {STATISTICS: statistics, SETTINGS: _settings(spec)}.items():
-            storage.write_bytes(storage.join(out, name), json.dumps(content, indent=1, ensure_ascii=False).encode())
+        write_statistics(storage.join(out, STATISTICS), spec.scaling.action, spec.scaling.state)
+        settings = json.dumps(_settings(spec), indent=1, ensure_ascii=False)
+        storage.write_bytes(storage.join(out, SETTINGS), settings.encode())
     return advice
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from wamkit.configs.errors import UserError
-from wamkit.configs.load import KEYS, chosen_keys, load_settings
+from wamkit.configs.load import KEYS, load_settings
 from wamkit.configs.settings import Settings
 
 _OVERRIDE = re.compile(r"[\w.-]+=")
@@ -21,28 +21,12 @@ def add_settings(parser: argparse.ArgumentParser, positional: str | None = None)
 
 def settings_of(args: argparse.Namespace) -> Settings:
     """The settings of a command. One that the user chose, and that another setting makes void, is refused."""
-    settings, chosen = load_settings(args.config, overrides_of(args)), chosen_of(args)
-    no_wandb = settings.wandb.mode == "disabled"
-    for key, ruling_key, is_void, remedy in [
-        ("prepare.tile_height", "prepare.tiles", settings.prepare.tiles, "change the tiles, or set them to null"),
-        ("prepare.tile_width", "prepare.tiles", settings.prepare.tiles, "change the tiles, or set them to null"),
-        ("model.lora_alpha", "model.lora_rank", not settings.model.lora_rank, "give the rank too"),
-        ("wandb.project", "wandb.mode", no_wandb, "set the mode to online, offline or disabled"),
-        ("wandb.entity", "wandb.mode", no_wandb, "set the mode to online, offline or disabled"),
-    ]:
-        # To set the ruling key beside or after the other is to mean it.
-        if is_void and chosen.get(key, -1) > chosen.get(ruling_key, -1):
-            raise UserError(f"{key} would have no effect, because of {ruling_key}; {remedy}")
-    return settings
-
-
-def chosen_of(args: argparse.Namespace) -> dict[str, int]:
-    return chosen_keys(args.config, overrides_of(args))
+    return load_settings(args.config, overrides_of(args))
 
 
 def check_ready_shards(args: argparse.Namespace, settings: Settings) -> None:
     """For a command that prepares nothing."""
-    if keys := [key for key in chosen_of(args) if key.startswith("prepare.")]:
+    if keys := [key for key in settings.chosen_keys if key.startswith("prepare.")]:
         from wamkit.launchers.workflows.ready_shards import check_prepare_settings  # it loads torch
 
         check_prepare_settings(settings, keys)

@@ -13,6 +13,7 @@ import torch
 from wamkit.checkpoints.card import card_files
 from wamkit.checkpoints.folder import Origin, Precision, local_copy, write_model
 from wamkit.checkpoints.formats.fastwam import SIZES, read_fastwam, sizes_of
+from wamkit.checkpoints.formats.fastwam_statistics import read_statistics
 from wamkit.checkpoints.tensors import check_shapes, shapes_of
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import validate
@@ -24,7 +25,6 @@ from wamkit.configs.system import storage
 from wamkit.configs.system.hub import REPO, Snapshot, hub_name, is_folder
 from wamkit.data_prep.encoders import identify_encoders
 from wamkit.data_prep.encoders.weights import UMT5_WIDTH
-from wamkit.pipeline.data.paper_protocol import read_statistics
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import stored_shapes, weight_table
 

@@ -1,4 +1,4 @@
-"""How Fast-WAM's and Simple-WAM's code treats data: its statistics files, their weighting, and its few-shot draws."""
+"""How Fast-WAM's and Simple-WAM's code treats data: the weighting of its statistics, and its few-shot draws."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,30 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from wamkit.configs.errors import UserError
-from wamkit.configs.load import validate
-from wamkit.configs.spec import HORIZON, Statistics
-from wamkit.configs.system import storage
+from wamkit.configs.spec import HORIZON
 from wamkit.data_prep.shards import ShardSet
 
 # Its LIBERO draw is seeded by each suite's place in this list, and by its path.
 LIBERO_SUITES = [f"libero_{suite}_no_noops_lerobot" for suite in ("spatial", "object", "goal", "10")]
 LIBERO_FOLDER = "data/libero_mujoco3.3.2"
-
-
-def read_statistics(url: str) -> tuple[Statistics, Statistics]:
-    """Those of the action and of the state."""
-    content = storage.read_json(url)
-    found = []
-    for part in ("action", "state"):
-        try:
-            values = {name: content[part]["default"][f"global_{name}"] for name in Statistics.model_fields}
-        except (KeyError, TypeError):
-            raise UserError(f"{url} needs {part}.default.global_min, global_max, global_mean and global_std") from None
-        found.append(validate(Statistics, values, f"{url}, {part}"))
-        if len({len(row) for row in found[-1].model_dump().values()}) > 1:
-            raise UserError(f"the {part} statistics in {url} differ in length")
-    return found[0], found[1]
 
 
 def released_draw(seed: int, source: str, task: str, is_block: bool, size: int, count: int) -> list[int]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from wamkit.checkpoints.folder import read_model
+from wamkit.checkpoints.formats.fastwam_statistics import read_statistics
 from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.spec import MIN_RANGE, Inputs, Scaling, Statistics
@@ -14,7 +15,7 @@ from wamkit.configs.system import storage
 from wamkit.configs.system.hub import hub_name
 from wamkit.data_prep.shards import ShardSet, moments
 from wamkit.pipeline.data.normalization import LIMIT, Normalizer, far_out, is_constant, value_label, widened
-from wamkit.pipeline.data.paper_protocol import read_statistics, released_moments
+from wamkit.pipeline.data.paper_protocol import released_moments
 from wamkit.pipeline.data.splits import Role
 
 TRAINED = {"action": [Role.DEMO], "state": [Role.DEMO, Role.VIDEO]}

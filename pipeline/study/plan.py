@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from wamkit.configs.base import Frozen
 from wamkit.configs.errors import UserError
-from wamkit.configs.load import dotted, load_settings, parse_overrides, validate
+from wamkit.configs.load import dotted, load_layers, parse_overrides, validate
 from wamkit.configs.settings import Settings
 from wamkit.configs.study import Study
 from wamkit.configs.system import storage
@@ -107,7 +107,7 @@ class StudyPlan(Frozen):
 def shared_settings(
     study: Study, overrides: Sequence[str], split: dict[str, Any] | None = None, own: dict[str, Any] | None = None
 ) -> Settings:
-    return load_settings(study.config, layers=[study.settings, split or {}, parse_overrides(overrides), own or {}])
+    return load_layers(study.config, [study.settings, split or {}, parse_overrides(overrides), own or {}])
 
 
 def shapes_result(key: str) -> bool:

@@ -95,7 +95,7 @@ def _rank(rendezvous, cases, index, count):
 
         for case in cases:
             settings = load_settings(case["config"], case["words"])
-            ranks = Ranks(joined.device, joined._control, settings.parallel.tensor, joined.beat)
+            ranks = Ranks(joined.device, joined._control, settings.parallel.tensor, joined.heartbeat)
             script = _Script(case, settings, ranks)
             loop.training_batches = partial(script.batches, real)
             engine.compile_blocks = partial(compile_blocks, backend=case["backend"], fullgraph=True)

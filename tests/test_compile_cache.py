@@ -16,12 +16,12 @@ JOB = """
 import sys, torch
 from torch._dynamo.utils import counters
 from wamkit.pipeline.runtime.compile_cache import compile_cache
-from wamkit.pipeline.model.block import remade
+from wamkit.pipeline.model.block import recompute
 
 device = torch.device(sys.argv[1])
 x = torch.ones(8, 8, device=device, requires_grad=True)
 with compile_cache(device, "test"):
-    torch.compile(lambda x: remade(torch.sin, x) @ x)(x).sum().backward()
+    torch.compile(lambda x: recompute(torch.sin, x) @ x)(x).sum().backward()
 print(counters["inductor"]["fxgraph_cache_miss"])
 """
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

@@ -10,7 +10,7 @@ from support import wam
 THREADS = """
 import os, sys, time, torch
 from concurrent.futures import ThreadPoolExecutor
-from wamkit.pipeline.runtime.device import end_cpu_team
+from wamkit.pipeline.runtime.device import stop_openmp_threads
 from wamkit.pipeline.training.saver import _write
 
 def threads():
@@ -24,7 +24,7 @@ pool.submit(_write, sys.argv[1], {"large": large}).result()
 assert threads() == before
 pool.submit(large.sum).result()
 assert threads() > before
-pool.submit(end_cpu_team).result()
+pool.submit(stop_openmp_threads).result()
 while threads() > before:
     time.sleep(0.01)
 assert pool.submit(large.sum).result() == 2**22

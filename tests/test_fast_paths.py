@@ -40,7 +40,7 @@ def inputs_on(device, **options):
 def train_and_act(model, batch, noise):
     model.zero_grad()
     losses = FlowLoss(SPEC.architecture)(model, batch, noise)
-    losses.total.mean().backward()
+    losses["total"].mean().backward()
     gradients = torch.cat([parameter.grad.flatten().float() for parameter in model.parameters()])
     actions = sample(model, batch.latents[:, :, :1], batch.conditions, noise.video, noise.action[:, 0]).actions
     return {"gradients": gradients, "actions": actions}
@@ -72,14 +72,14 @@ def test_model_and_loss_are_one_graph_forward_and_backward_for_all_batches():
     spec, counter = make_spec(), CompileCounterWithBackend("aot_eager")
     model = load_weights(WorldActionModel.on_meta(spec), random_weights(spec), CPU, torch.float32, "random")
     loss = FlowLoss(spec.architecture)
-    whole = torch.compile(lambda *inputs: loss(model, *inputs).total.mean(), backend=counter, fullgraph=True)
+    whole = torch.compile(lambda *inputs: loss(model, *inputs)["total"].mean(), backend=counter, fullgraph=True)
     for seed, tokens in enumerate([11, 2, 16]):
         batch, noise = synthetic_batch(spec, 4, seed, tokens, draws=2)
         batch.has_actions[seed] = batch.conditions.has_state[seed] = False
         torch._dynamo.mark_dynamic(batch.conditions.text, 0)
         got, want = (
             torch.autograd.grad(value, list(model.parameters()))
-            for value in (whole(batch, noise), loss(model, batch, noise).total.mean())
+            for value in (whole(batch, noise), loss(model, batch, noise)["total"].mean())
         )
         torch.testing.assert_close(got, want)
     assert counter.frame_count == 1
@@ -90,7 +90,7 @@ def test_nothing_reads_a_tensors_value_on_the_host():
     model, inputs, loss = model_on(CPU), inputs_on(CPU), FlowLoss(SPEC.architecture)
     with FakeTensorMode(allow_non_fake_inputs=True):
         batch, noise = inputs
-        assert loss(model, batch, noise).total.shape == (4,)
+        assert loss(model, batch, noise)["total"].shape == (4,)
         assert sample(
             model, batch.latents[:, :, :1], batch.conditions, noise.video, noise.action[:, 0]
         ).actions.shape == (4, 32, 7)

@@ -13,11 +13,11 @@ from wamkit.checkpoints.folder import read_model
 from wamkit.checkpoints.tensors import TensorFiles, write_tensors
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
+from wamkit.pipeline.model.factory import model_to_train
 from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.model.weights import load_weights
-from wamkit.pipeline.training.lora import model_to_train
 from wamkit.pipeline.training.metrics import read_metrics
 from wamkit.pipeline.training.resume import plan_session
 

@@ -19,7 +19,7 @@ from wamkit.pipeline.model.network import Context, WorldActionModel
 from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.model.weights import load_weights, stored_shapes, weight_table
 from wamkit.pipeline.runtime.plan import assumed_inputs
-from wamkit.pipeline.training.start import open_start
+from wamkit.pipeline.training.initial_weights import open_initial_weights
 
 CPU = torch.device("cpu")
 WAN_SPEC = make_spec(layers=2, width=64, inputs={"encoders": Encoders(name=WAN)})
@@ -39,7 +39,7 @@ def random_model(spec):
 
 
 def started(init, spec):
-    start = open_start(str(init), spec, seed=0)
+    start = open_initial_weights(str(init), spec, seed=0)
     return {
         name: start.read(name) for name in stored_shapes(weight_table(WorldActionModel.on_meta(spec)))
     }, start.summary
@@ -75,8 +75,8 @@ def test_the_video_expert_equals_diffusers_on_a_single_frame(wan):
     ours = load_weights(WorldActionModel.on_meta(WAN_SPEC), started(folder, WAN_SPEC)[0], CPU, torch.float32, "Wan")
     latents, text = torch.randn(2, 48, 1, 6, 10), torch.randn(2, 7, 64)
     context = Context(text.flatten(0, 1), torch.arange(14).view(2, 7))
-    timing = ours.video.timing(torch.zeros(2), latents.shape)
-    got, _ = ours.video(latents, timing, ours.video.read(context), predict_from=0)
+    timing = ours.video.time_conditioning(torch.zeros(2), latents.shape)
+    got, _ = ours.video(latents, timing, ours.video.context_kv(context), predict_from=0)
     want = theirs(latents, torch.zeros(2), text).sample
     assert (got - want).norm() <= 2e-5 * want.norm()
 
@@ -108,7 +108,7 @@ def test_both_of_wans_layouts_give_the_same_start(wan, tmp_path):
 def test_wan_weights_that_do_not_fit_are_refused(wan, changes, message):
     spec = make_spec(**{"layers": 2, "width": 64, "inputs": {"encoders": Encoders(name=WAN)}} | changes)
     with pytest.raises(UserError, match=message):
-        open_start(str(wan[1]), spec, 0)
+        open_initial_weights(str(wan[1]), spec, 0)
 
 
 def test_fine_tuning_for_another_robot_and_paradigm_renews_only_what_must_be(tmp_path):
@@ -137,7 +137,7 @@ def test_action_free_samples_train_the_video_expert_only():
     spec = make_spec()
     model, (batch, noise) = random_model(spec), synthetic_batch(spec, 3)
     batch = batch._replace(has_actions=torch.zeros(3, dtype=torch.bool))
-    FlowLoss(spec.architecture)(model, batch, noise).total.mean().backward()
+    FlowLoss(spec.architecture)(model, batch, noise)["total"].mean().backward()
     assert not any(parameter.grad.any() for parameter in model.action.parameters())
     assert all(parameter.grad.any() for parameter in model.video.parameters())
 
@@ -148,11 +148,11 @@ def test_absent_tiles_and_state_do_not_count():
     batch.visible[:, :, 2:], batch.conditions.has_state[0] = False, False
     loss, velocities = FlowLoss(spec.architecture), []
     model.register_forward_hook(lambda _, __, out: velocities.append(out))
-    before = loss(model, batch, noise).total
+    before = loss(model, batch, noise)["total"]
     video, action = velocities[0]
-    assert loss(lambda *_: (video + 9 * ~batch.visible[:, None, None], action), batch, noise).total.equal(before)
+    assert loss(lambda *_: (video + 9 * ~batch.visible[:, None, None], action), batch, noise)["total"].equal(before)
     batch.conditions.state.add_(1)
-    assert (loss(model, batch, noise).total == before).tolist() == [True, False]
+    assert (loss(model, batch, noise)["total"] == before).tolist() == [True, False]
 
 
 @pytest.mark.parametrize(("settings", "share"), [({}, 0.5), ({"paradigm": "explicit"}, 0), ({"p": 0.9}, 0.9)])

@@ -14,8 +14,8 @@ from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import load_weights, stored_shapes, weight_table
+from wamkit.pipeline.training.initial_weights import open_initial_weights
 from wamkit.pipeline.training.metrics import read_metrics
-from wamkit.pipeline.training.start import open_start
 
 STEPS, WARM_UP, BATCH = 10, 3, 8
 # None is a default, so a setting that never reached the optimizer would show.
@@ -40,7 +40,7 @@ def runs(tmp_path_factory, words):
 def plain_loop(settings, spec, lr, beta1, beta2, weight_decay, clip, final_lr_share):
     """Each step's figures, and the last weights under their stored names."""
     seed, model = settings.run.seed, WorldActionModel.on_meta(spec)
-    read = open_start(None, spec, seed).read
+    read = open_initial_weights(None, spec, seed).read
     start = {name: read(name) for name in stored_shapes(weight_table(model))}
     model = load_weights(model, start, torch.device("cpu"), torch.float32, "random").requires_grad_()
     adam = torch.optim.AdamW(model.parameters(), lr, (beta1, beta2), 1e-8, weight_decay)
@@ -54,7 +54,7 @@ def plain_loop(settings, spec, lr, beta1, beta2, weight_decay, clip, final_lr_sh
     with closing(training_batches(dataset, spec.scaling, spec.architecture, seed, numbers, False, 1)) as batches:
         for batch, noise in batches:
             adam.zero_grad()
-            loss = flow_loss(model, batch, noise).total.mean()
+            loss = flow_loss(model, batch, noise)["total"].mean()
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
             lines.append({"loss": loss.item(), "grad_norm": norm.item(), "lr": schedule.get_last_lr()[0]})

@@ -87,7 +87,11 @@ def test_velocities_losses_and_gradients(paradigm, compiled):
     got = {}
     model.register_forward_hook(lambda _, __, out: got.update(video_velocity=out[0], action_velocity=out[1][:, 0]))
     losses = FlowLoss(model.architecture)(model, *oracle_batch())
-    got |= {"loss": losses.total.mean(), "loss_video": losses.video.mean(), "loss_action": losses.action.mean()}
+    got |= {
+        "loss": losses["total"].mean(),
+        "loss_video": losses["video"].mean(),
+        "loss_action": losses["action"].mean(),
+    }
     assert_all_near(got, f"train.{paradigm}.")
 
     got["loss"].backward()

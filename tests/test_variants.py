@@ -14,8 +14,8 @@ from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.sampler import sample
 from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.model.weights import load_weights
+from wamkit.pipeline.training.initial_weights import open_initial_weights
 from wamkit.pipeline.training.metrics import read_metrics
-from wamkit.pipeline.training.start import open_start
 
 QUERIES = "future_queries.weight"
 VARIANTS = {
@@ -40,8 +40,8 @@ def test_draws_give_the_mean_of_single_draws(settings):
     model, loss, (batch, noise) = model_of(spec), FlowLoss(spec.architecture), synthetic_batch(spec, 3, draws=4)
     batch.action_is_pad[0, 20:], batch.has_actions[1] = True, False
     singles = [noise._replace(action=noise.action[:, [m]], tau_action=noise.tau_action[:, [m]]) for m in range(4)]
-    want = torch.stack([loss(model, batch, single).total for single in singles]).mean(0)
-    got = loss(model, batch, noise).total
+    want = torch.stack([loss(model, batch, single)["total"] for single in singles]).mean(0)
+    got = loss(model, batch, noise)["total"]
     torch.testing.assert_close(got, want, rtol=1e-5, atol=0)
     got, want = gradients(model, got.mean()), gradients(model, want.mean())
     assert max(distance(got, {name: want[name]}) for name in want) < 1e-4
@@ -60,8 +60,8 @@ def test_only_noise_shows_the_actions_the_future(future, reads_it):
     model, loss, (batch, noise) = model_of(spec), FlowLoss(spec.architecture), synthetic_batch(spec, 2)
     other = batch._replace(latents=torch.cat([batch.latents[:, :, :1], -batch.latents[:, :, 1:]], 2))
     first, second = loss(model, batch, noise), loss(model, other, noise._replace(video=-noise.video))
-    assert not torch.equal(first.video, second.video)
-    assert torch.equal(first.action, second.action) != reads_it
+    assert not torch.equal(first["video"], second["video"])
+    assert torch.equal(first["action"], second["action"]) != reads_it
     current, start = batch.latents[:, :, :1], noise.action[:, 0]
     acted = [sample(model, current, batch.conditions, video, start).actions for video in (noise.video, -noise.video)]
     assert torch.equal(*acted) != reads_it
@@ -79,8 +79,8 @@ def test_acting_reads_the_slots_that_training_does(future):
 def test_the_action_loss_alone_trains_the_queries():
     spec = make_spec(layers=2, future="queries")
     model, loss, inputs = model_of(spec), FlowLoss(spec.architecture), synthetic_batch(spec, 2)
-    assert gradients(model, loss(model, *inputs).action.mean())[QUERIES].all()
-    assert not gradients(model, loss(model, *inputs).video.mean())[QUERIES].any()
+    assert gradients(model, loss(model, *inputs)["action"].mean())[QUERIES].all()
+    assert not gradients(model, loss(model, *inputs)["video"].mean())[QUERIES].any()
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +126,7 @@ def test_an_exported_model_acts_with_its_future(runs, name):
 )
 def test_fine_tuning_keeps_every_weight_that_both_models_have(runs, old, new):
     spec, stored = read_model(str(runs / f"{new}-model")).spec, tensors_of(runs / old)
-    start = open_start(str(runs / f"{old}-model"), spec, seed=5)
+    start = open_initial_weights(str(runs / f"{old}-model"), spec, seed=5)
     for name, tensor in random_weights(spec, seed=5).items():
         assert torch.equal(start.read(name), stored.get(name, tensor)), name
     assert (QUERIES in start.summary) == (new == "queries" != old)

@@ -14,9 +14,9 @@ def run(args: argparse.Namespace) -> None:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     from wamkit.launchers.workflows.downloads import fetch_for_prepare
-    from wamkit.pipeline.training.start import locate_start
+    from wamkit.pipeline.training.initial_weights import locate_initial_weights
 
     fetch_for_prepare(positionals_of(args), settings, offline=False)
     if settings.model.init:
-        locate_start(settings.model.init)
+        locate_initial_weights(settings.model.init)
     print(f"All that these settings download is in {HF_HUB_CACHE}, which compute nodes must see.")

@@ -19,9 +19,9 @@ from wamkit.launchers.slurm.chain import Chain, Stage
 from wamkit.launchers.workflows.downloads import fetch_for_prepare
 from wamkit.launchers.workflows.evaluation import ModelSource
 from wamkit.pipeline.inference.client import is_address
+from wamkit.pipeline.training.initial_weights import open_initial_weights
 from wamkit.pipeline.training.resume import plan_session, run_dir_of
 from wamkit.pipeline.training.schedule import plan_batches
-from wamkit.pipeline.training.start import open_start
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def add_train(chain: Chain, coming: Inputs | None = None) -> None:
         session = plan_session(settings)
         spec = None if session.checkpoint else session.run.spec
     if spec:
-        open_start(settings.model.init, spec, settings.run.seed, cluster.offline)
+        open_initial_weights(settings.model.init, spec, settings.run.seed, cluster.offline)
     if cluster.gpus and settings.prepare.encoders == TINY:
         log.warning("This queues the tiny model on %d GPUs; --config names another.", cluster.nodes * cluster.gpus)
     words = ["train", chain.config, f"launch.processes={processes}"]

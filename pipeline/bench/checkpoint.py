@@ -18,8 +18,8 @@ from wamkit.pipeline.bench.measure import Figures, add_repeats, device_name, for
 from wamkit.pipeline.bench.shapes import add_settings, read_settings, refuse_settings
 from wamkit.pipeline.bench.step import RANKS
 from wamkit.pipeline.bench.stored import PlainFile, add_place, new_folder, synthetic_run
+from wamkit.pipeline.model.factory import model_to_train
 from wamkit.pipeline.model.weights import stored_shapes, weight_table
-from wamkit.pipeline.training.lora import model_to_train
 from wamkit.pipeline.training.ranks import Placement, Ranks, join_ranks
 from wamkit.pipeline.training.saver import Saver
 from wamkit.pipeline.training.transfer import broadcast_load
@@ -35,7 +35,7 @@ class FirstOfEight(Ranks):
     """A rank that takes its place in a save beside seven others, which do not exist."""
 
     def __init__(self, alone: Ranks) -> None:
-        super().__init__(alone.device, None, 1, alone.beat)
+        super().__init__(alone.device, None, 1, alone.heartbeat)
         self.world = RANKS
 
     def gather(self, values: list[float]) -> Tensor:

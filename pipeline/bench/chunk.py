@@ -17,7 +17,7 @@ from wamkit.pipeline.bench.shapes import add_batch, add_settings, random_observa
 from wamkit.pipeline.inference.graphs import Recorder
 from wamkit.pipeline.inference.policy import Observation, Policy
 from wamkit.pipeline.model.network import WorldActionModel
-from wamkit.pipeline.runtime.counts import last_pass_values, matrix_values, video_tokens
+from wamkit.pipeline.runtime.counts import kv_pass_parameters, matrix_parameters, video_tokens
 from wamkit.pipeline.runtime.device import choose_device
 
 STAGE_REPEATS = 20  # at most; only the whole chunk needs enough runs for a 99th percentile
@@ -66,7 +66,7 @@ def _least_seconds(spec: ModelSpec, size: int, floor: Floor, dtype: torch.dtype)
     a, model = spec.architecture, WorldActionModel.on_meta(spec)
     frame = video_tokens(spec) // LATENT_FRAMES
     tokens = frame * (LATENT_FRAMES if a.row.sees_future else 1)
-    whole, last = matrix_values(model.video.blocks), last_pass_values(spec)
+    whole, last = matrix_parameters(model.video.blocks), kv_pass_parameters(spec)
 
     def one_pass(values: int, count: int) -> float:
         return floor.seconds(2 * values * count * size, values * dtype.itemsize)
@@ -74,7 +74,7 @@ def _least_seconds(spec: ModelSpec, size: int, floor: Floor, dtype: torch.dtype)
     return {
         # The current frame's tokens come out the same in every pass, so only one needs them.
         "video": (a.row.video_steps - 1) * one_pass(whole, tokens - frame) + one_pass(last, tokens),
-        "action": a.action_steps * one_pass(matrix_values(model.action.blocks), HORIZON),
+        "action": a.action_steps * one_pass(matrix_parameters(model.action.blocks), HORIZON),
     }
 
 

@@ -13,9 +13,9 @@ from wamkit.pipeline.bench.encoders import vae_flops
 from wamkit.pipeline.bench.measure import Figures, rounded
 from wamkit.pipeline.bench.shapes import add_batch, add_settings, read_settings, refuse_settings, training_batch
 from wamkit.pipeline.model.compile import compile_blocks
+from wamkit.pipeline.model.factory import build_model
 from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.synthetic import synthetic_batch
-from wamkit.pipeline.training.lora import build_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +49,7 @@ def count_training(settings: Settings, spec: ModelSpec, size: int, compiling: bo
         torch.compiler.reset()
         compile_blocks(model, backend=counter.backend)
     with mode, counter:
-        total, kept = saved_bytes(lambda: loss(model, batch, noise).total.mean(), model.parameters())
+        total, kept = saved_bytes(lambda: loss(model, batch, noise)["total"].mean(), model.parameters())
         total.backward()
     return {
         "train_tflop_per_sample": rounded(counter.flops / size / 1e12),

@@ -17,13 +17,13 @@ from torch.profiler import profile
 
 from wamkit.configs.errors import UserError
 from wamkit.pipeline.runtime.counts import peak_bytes, peak_flops, synchronize
-from wamkit.pipeline.runtime.device import if_out_of_memory
+from wamkit.pipeline.runtime.device import explain_out_of_memory
 
 Work = Callable[[], object]
 Figures = dict[str, Any]
 
 # Use it as a decorator, which makes it anew for each call.
-fitting = if_out_of_memory("try a smaller --batch, or fewer model.layers")
+fitting = explain_out_of_memory("try a smaller --batch, or fewer model.layers")
 
 
 def positive(text: str) -> int:

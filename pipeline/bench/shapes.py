@@ -16,9 +16,9 @@ from wamkit.pipeline.bench.measure import positive
 from wamkit.pipeline.inference.fp8 import require_acting_fp8
 from wamkit.pipeline.inference.policy import Observation, Policy
 from wamkit.pipeline.model.compile import compile_blocks
+from wamkit.pipeline.model.factory import build_model
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.runtime.plan import assumed_inputs
-from wamkit.pipeline.training.lora import build_model
 
 
 def add_settings(parser: argparse.ArgumentParser, default: str = "libero") -> None:

@@ -62,7 +62,7 @@ def synthetic_loss(model: nn.Module, spec: ModelSpec, size: int, draws: int = 1)
     device, loss = next(model.parameters()).device, FlowLoss(spec.architecture)
     batch, noise = synthetic_batch(spec, size, draws=draws)
     batch, noise = to_device(batch, device), to_device(noise, device)
-    return lambda: loss(model, batch, noise).total.mean()
+    return lambda: loss(model, batch, noise)["total"].mean()
 
 
 def count_first_rank_tensors(sizes: list[int]) -> int:

@@ -63,20 +63,38 @@ def widened(statistics: Statistics) -> Statistics:
     return statistics.model_copy(update={"std": tuple(std.tolist())})
 
 
-def far_out(values: np.ndarray, statistics: Statistics) -> np.ndarray:
-    """Which of a vector's values no pose of the data's robot explains, so that their unit or order must be wrong."""
-    low, high, moves = np.array(statistics.min), np.array(statistics.max), ~is_constant(statistics)
-    if not moves.any():
-        return moves
-    # A joint that hardly moved in the demos may move as far as the others, and an angle may change its sign.
-    usual_range = np.median((high - low)[moves])
-    size = np.max([high - low, np.abs(low), np.abs(high)], axis=0).clip(min=usual_range)
-    too_large = moves & ((values < low - FAR * size) | (values > high + FAR * size))
-    # Values in too large a unit shrink toward zero. Several must do so together, and by the ratio of two units.
-    least = np.abs(np.clip(0, low, high))
-    shrunk = moves & (least > usual_range / 10) & (np.abs(values) < least / 10)
-    fits = (((low <= values * factor) & (values * factor <= high))[shrunk].all() for factor in UNIT_FACTORS)
-    return too_large | (shrunk & (shrunk.sum() > 1 and any(fits)))
+class OutlierDetector:
+    """Finds values that no pose of the data's robot explains, so that their unit or their order must be wrong.
+
+    Args:
+        statistics: Those of the action or the state in the training data.
+    """
+
+    def __init__(self, statistics: Statistics) -> None:
+        self._low = low = np.array(statistics.min)
+        self._high = high = np.array(statistics.max)
+        self._moves = ~is_constant(statistics)
+        # A joint that hardly moved in the demos may move as far as the others, and an angle may change its sign.
+        usual_range = np.median((high - low)[self._moves]) if self._moves.any() else 0.0
+        size = np.max([high - low, np.abs(low), np.abs(high)], axis=0).clip(min=usual_range)
+        self._lowest = low - FAR * size
+        self._highest = high + FAR * size
+        # A value can be seen to shrink only if the data keeps it well away from zero.
+        least_magnitude = np.abs(np.clip(0, low, high))
+        self._avoids_zero = self._moves & (least_magnitude > usual_range / 10)
+        self._shrunk_below = least_magnitude / 10
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        """Returns a boolean for each of a vector's `values`, which is true if that value is an outlier."""
+        too_large = self._moves & ((values < self._lowest) | (values > self._highest))
+        # Values in too large a unit shrink toward zero. Several must do so together, and by the ratio of two units.
+        shrunk = self._avoids_zero & (np.abs(values) < self._shrunk_below)
+        if shrunk.sum() > 1 and any(self._in_range(values * factor)[shrunk].all() for factor in UNIT_FACTORS):
+            return too_large | shrunk
+        return too_large
+
+    def _in_range(self, values: np.ndarray) -> np.ndarray:
+        return (self._low <= values) & (values <= self._high)
 
 
 def value_label(part: str, names: Sequence[str], index: int) -> str:

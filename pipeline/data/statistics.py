@@ -14,7 +14,7 @@ from wamkit.configs.spec import MIN_RANGE, Inputs, Scaling, Statistics
 from wamkit.configs.system import storage
 from wamkit.configs.system.hub import hub_name
 from wamkit.data_prep.shards import ShardSet, moments
-from wamkit.pipeline.data.normalization import LIMIT, Normalizer, far_out, is_constant, value_label, widened
+from wamkit.pipeline.data.normalization import LIMIT, Normalizer, OutlierDetector, is_constant, value_label, widened
 from wamkit.pipeline.data.paper_protocol import released_moments
 from wamkit.pipeline.data.splits import Role
 
@@ -108,7 +108,8 @@ def _read_given(origin: str, inputs: Inputs) -> dict[str, Statistics]:
 
 def _require_fit(origin: str, part: str, given: Statistics, own: Statistics, names: Sequence[str]) -> None:
     """The model could neither read nor command a value that moves in the data and is constant in the statistics."""
-    wrong = far_out(np.array(own.min), given) | far_out(np.array(own.max), given)
+    find_outliers = OutlierDetector(given)
+    wrong = find_outliers(np.array(own.min)) | find_outliers(np.array(own.max))
     span = np.maximum(own.max, given.max) - np.minimum(own.min, given.min)
     wrong |= is_constant(given) & (span >= MIN_RANGE if part == "action" else ~is_constant(own))
     lines = [

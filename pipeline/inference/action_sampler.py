@@ -15,7 +15,7 @@ from wamkit.configs.spec import HORIZON, LATENT_FRAMES
 from wamkit.data_prep.encoders.base import VideoEncoder
 from wamkit.pipeline.model.attention import KeysValues
 from wamkit.pipeline.model.network import Context, WorldActionModel
-from wamkit.pipeline.model.sampler import Prediction, Schedule, denoise
+from wamkit.pipeline.model.sampler import Prediction, SamplingSchedule, denoise
 from wamkit.pipeline.model.streams import NO_SIDE_STREAM, SideStream
 
 
@@ -37,7 +37,7 @@ class ActionSampler:
         future = (LATENT_FRAMES - 1, *latent_size)
         with torch.no_grad():
             self._acting, self._imagining = [
-                Schedule.of(model, future, HORIZON, imagine, self.device) for imagine in (False, True)
+                SamplingSchedule.build(model, future, HORIZON, imagine, self.device) for imagine in (False, True)
             ]
 
     def read(self, embedding: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ class ActionSampler:
     def _project(self, rows: Tensor) -> Tensor:
         """[R, E] → [Y, 2, R, h, d]. A row's keys and values depend on no other row."""
         context = Context(rows, torch.arange(len(rows), device=self.device)[None])
-        return torch.cat([tensor for layer in self.model.read(context) for tensor in layer]).unflatten(0, (-1, 2))
+        return torch.cat([tensor for layer in self.model.context_kv(context) for tensor in layer]).unflatten(0, (-1, 2))
 
     def empty_context(self, size: int) -> Tensor:
         """[Y, 2, B, L + 1, h, d]: every layer's keys and values of the text, and then of the state."""
@@ -67,10 +67,10 @@ class ActionSampler:
     def __call__(
         self, given: PolicyInputs, context: Tensor, imagine: bool = False, lane: SideStream = NO_SIDE_STREAM
     ) -> Prediction:
-        lane.branch()
+        lane.fork()
         current = self.video.encode(given.frames) if self.video else given.frames
         if self.model.proprio_encoder is not None:  # Otherwise the state's row is one more of padding.
-            with lane.beside():
+            with lane.concurrently():
                 context[:, :, :, -1] = self._project(self.model.proprio_encoder(given.state.to(self.dtype)))
         layers = [KeysValues(*layer.unbind()) for layer in context.unbind()]
         schedule = self._imagining if imagine else self._acting

@@ -14,7 +14,7 @@ from wamkit.pipeline.inference import wire
 from wamkit.pipeline.inference.observation import PreparedObservation, blank_observation
 from wamkit.pipeline.inference.policy import Observation, Policy, require_finite
 from wamkit.pipeline.inference.presets import ClientAdapter
-from wamkit.pipeline.runtime.device import end_cpu_team, if_out_of_memory
+from wamkit.pipeline.runtime.device import explain_out_of_memory, stop_openmp_threads
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Batcher:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Entered once the policy is warm."""
-        end_cpu_team()  # which loading the model has left
+        stop_openmp_threads()  # which loading the model has left
         warm: Future[None] = Future()
         thread = Thread(target=self._work, args=[warm], daemon=True)
         thread.start()
@@ -56,7 +56,7 @@ class Batcher:
     def _work(self, warm: Future[None]) -> None:
         # In this thread, since CUDA's libraries set themselves up for each thread.
         try:
-            with if_out_of_memory("give a lower --max-batch, or --text-device cpu"):
+            with explain_out_of_memory("give a lower --max-batch, or --text-device cpu"):
                 self._warm_up()
         except Exception as error:
             warm.set_exception(error)
@@ -102,7 +102,7 @@ class Batcher:
     def _prepare_aside(self, job: PendingRequest, observation: Observation) -> None:
         with _failing([job]):
             self._jobs.put(job._replace(request=self.policy.prepare(observation)))
-        end_cpu_team()
+        stop_openmp_threads()
 
 
 @contextmanager

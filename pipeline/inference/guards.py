@@ -8,7 +8,7 @@ from torch import Tensor
 
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.spec import ModelSpec
-from wamkit.pipeline.data.normalization import Normalizer, far_out, value_label
+from wamkit.pipeline.data.normalization import Normalizer, OutlierDetector, value_label
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +20,13 @@ class StateNormalizer:
 
     def __init__(self, spec: ModelSpec) -> None:
         self._statistics = spec.scaling.state
+        self._find_outliers = OutlierDetector(spec.scaling.state)
         self._names = spec.inputs.state_names
         self._scaler = Normalizer(spec.scaling.state, spec.scaling.mode)
         self._reported = np.zeros(spec.inputs.state_dim, bool)
 
     def __call__(self, values: np.ndarray) -> Tensor:
-        if (wrong := far_out(values, self._statistics)).any():
+        if (wrong := self._find_outliers(values)).any():
             raise UserError(
                 f"the state is far outside the training data: {self._describe(values, wrong)}; "
                 "send its values in the units and the order of that data"

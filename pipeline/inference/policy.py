@@ -32,7 +32,7 @@ from wamkit.pipeline.model.compile import RECOMPILE_LIMIT, compile_blocks
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import load_weights
 from wamkit.pipeline.runtime.compile_cache import compile_cache
-from wamkit.pipeline.runtime.device import choose_device, if_out_of_memory
+from wamkit.pipeline.runtime.device import choose_device, explain_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ class Policy:
             raise UserError(f"{source} has the built-in tiny encoders, which no folder stands in for; leave it out")
         text_device = choose_device(text_device or device)
         dtype = DTYPES["bf16" if fp8 else precision or folder.config.precision]
-        with if_out_of_memory('text_device="cpu" (--text-device cpu) keeps the 11 GB text encoder off it'):
+        with explain_out_of_memory('text_device="cpu" (--text-device cpu) keeps the 11 GB text encoder off it'):
             video = load_video_encoder(spec.inputs.encoders, device, stand_in)
             text = load_text_encoder(spec.inputs, text_device, stand_in)
             model = load_weights(WorldActionModel.on_meta(spec), folder.tensors(), device, dtype, str(source))

@@ -1,54 +1,92 @@
-"""The one loss of all paradigms."""
+"""The flow-matching loss, which trains all three paradigms. Shape letters are in batch.py."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from wamkit.configs.model import Architecture
-from wamkit.configs.spec import TIME_FACTOR
 from wamkit.pipeline.model.batch import Batch, Noise
 from wamkit.pipeline.model.flow import LossWeight
+from wamkit.pipeline.model.objective import ModelForward, Objective
 
 
-class Losses(NamedTuple):
-    """One value for each sample; the loss of a batch is the mean."""
+class FlowOutput(NamedTuple):
+    """The noised inputs of one forward pass, and what the model predicted from them. All are float32."""
 
-    total: Tensor
-    video: Tensor  # before the paradigm's video weight
-    action: Tensor
+    noise: Noise
+    noised_future: Tensor  # [B, C, T - 1, H, W]
+    noised_actions: Tensor  # [B, M, K, A]
+    video_velocity: Tensor  # [B, C, T - 1, H, W]
+    action_velocity: Tensor  # [B, M, K, A]
+
+    @property
+    def predicted_future(self) -> Tensor:
+        """The clean future latents [B, C, T - 1, H, W] that the predicted velocity leads to."""
+        return self.noised_future - self.noise.tau_video.view(-1, 1, 1, 1, 1) * self.video_velocity
+
+    @property
+    def predicted_actions(self) -> Tensor:
+        """The clean, normalised actions [B, M, K, A] that the predicted velocity leads to."""
+        return self.noised_actions - self.noise.tau_action[..., None, None] * self.action_velocity
 
 
-class FlowLoss:
+class FlowLoss(Objective):
+    """The default objective, `train.objective=flow`: both experts learn the velocity from clean data to noise.
+
+    To add a term, override `losses`. It gets the predictions, so the new term needs no second forward pass.
+    """
+
     def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
         self.video_weight = architecture.row.video_weight
-        self.weigh_video = LossWeight(architecture.video_shift)
-        self.weigh_action = LossWeight(architecture.action_shift)
+        self.video_tau_weight = LossWeight(architecture.video_shift)
+        self.action_tau_weight = LossWeight(architecture.action_shift)
 
-    def __call__(self, model: Callable[..., tuple[Tensor, Tensor]], batch: Batch, noise: Noise) -> Losses:
-        current, future = batch.latents[:, :, :1].float(), batch.latents[:, :, 1:].float()
-        actions = batch.actions[:, None]
-        video_velocity, action_velocity = model(
-            torch.cat([current, torch.lerp(future, noise.video, noise.tau_video.view(-1, 1, 1, 1, 1))], 2),
-            torch.lerp(actions, noise.action, noise.tau_action[..., None, None]),
-            noise.tau_video,
-            noise.tau_action,
-            batch.conditions,
-        )
+    def __call__(self, model: ModelForward, batch: Batch, noise: Noise) -> dict[str, Tensor]:
+        """Returns the `losses` of one forward pass."""
+        return self.losses(batch, self.predict(model, batch, noise))
 
-        frame_counts = ~batch.frame_is_pad[:, 1:].unflatten(1, (-1, TIME_FACTOR)).all(2)
-        cell_counts = frame_counts[:, :, None, None] & batch.visible[:, None]
-        video = _mean_where(cell_counts, (video_velocity - (noise.video - future)).square().mean(1))
-        # w(1) is 0, which would leave the samples that τ-mixing put there untrained.
-        video = video * torch.where(noise.tau_video == 1, 1.0, self.weigh_video(noise.tau_video))
+    def predict(self, model: ModelForward, batch: Batch, noise: Noise) -> FlowOutput:
+        """Noises the future and the actions of `batch` to x_τ = (1 − τ)·x + τ·noise, and runs `model` on them."""
+        current = batch.latents[:, :, :1].float()
+        future = batch.latents[:, :, 1:].float()
+        noised_future = torch.lerp(future, noise.video, noise.tau_video.view(-1, 1, 1, 1, 1))
+        noised_actions = torch.lerp(batch.actions[:, None], noise.action, noise.tau_action[..., None, None])
+        latents = torch.cat([current, noised_future], 2)
+        velocities = model(latents, noised_actions, noise.tau_video, noise.tau_action, batch.conditions)
+        return FlowOutput(noise, noised_future, noised_actions, *velocities)
 
-        step_counts = ~batch.action_is_pad & batch.has_actions[:, None]
-        errors = (action_velocity - (noise.action - actions)).square().mean(3)
-        action = _mean_where(step_counts, (errors * self.weigh_action(noise.tau_action)[..., None]).mean(1))
-        return Losses(self.video_weight * video + action, video, action)
+    def losses(self, batch: Batch, output: FlowOutput) -> dict[str, Tensor]:
+        """Compares the predicted velocities with their target, which is the noise minus the clean data.
 
+        Args:
+            batch: The clean samples. Its `future_mask` and `action_mask` say which places count.
+            output: The noise, the noised inputs and the predictions.
 
-def _mean_where(counts: Tensor, errors: Tensor) -> Tensor:
-    """Each sample's mean over the places that count; 0 if none does."""
-    return (errors * counts).flatten(1).sum(1) / counts.flatten(1).sum(1).clamp(min=1)
+        Returns:
+            The `video` and `action` losses of each sample [B], and their `total`, in which the video loss is
+            multiplied by `model.video_weight`.
+        """
+        noise = output.noise
+
+        # The subtraction is in float32, even if the latents are stored in bf16.
+        video_target = noise.video - batch.latents[:, :, 1:]
+        video_error = (output.video_velocity - video_target).square().mean(1)  # [B, T - 1, H, W]
+        # w(1) is 0, which would leave untrained the samples that τ-mixing put at τ = 1.
+        tau_weight = torch.where(noise.tau_video == 1, 1.0, self.video_tau_weight(noise.tau_video))
+        video = self.masked_mean(video_error, batch.future_mask) * tau_weight
+
+        action_target = noise.action - batch.actions[:, None]
+        action_error = (output.action_velocity - action_target).square().mean(3)  # [B, M, K]
+        weighted_error = action_error * self.action_tau_weight(noise.tau_action)[..., None]
+        action = self.masked_mean(weighted_error.mean(1), batch.action_mask)
+
+        return {"total": self.video_weight * video + action, "video": video, "action": action}
+
+    @staticmethod
+    def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+        """Returns each sample's mean [B] of `values` where `mask` is true, or 0 if it never is. Both are [B, ...]."""
+        if values.shape != mask.shape:
+            raise ValueError(f"the values have the shape {list(values.shape)}, but the mask has {list(mask.shape)}")
+        return (values * mask).flatten(1).sum(1) / mask.flatten(1).sum(1).clamp(min=1)

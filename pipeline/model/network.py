@@ -39,14 +39,14 @@ class Expert(nn.Module):
         self.sizes = Sizes(width, ffn, a.heads, a.head_dim)
         self.freq_dim = a.freq_dim
         self.time_dtype = torch.bfloat16 if a.round_times else torch.float32
-        self.recompute = False  # keep only each block's input for the backward pass
+        self.activation_checkpointing = False  # keep only each block's input for the backward pass
         self.text_embedding = nn.Sequential(nn.Linear(text_dim, width), nn.GELU("tanh"), nn.Linear(width, width))
         self.time_embedding = nn.Sequential(nn.Linear(a.freq_dim, width), nn.SiLU(), nn.Linear(width, width))
         self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
         self.readers = nn.ModuleList(CrossAttentionKV(self.sizes) for _ in range(a.layers))
         self.blocks = nn.ModuleList(Block(self.sizes) for _ in range(a.layers))
 
-    def read(self, context: Context) -> Iterator[KeysValues]:
+    def context_kv(self, context: Context) -> Iterator[KeysValues]:
         """Each layer's keys and values of the context, made when that layer asks for them."""
         rows = self.text_embedding(context.rows)
         for reader in self.readers:
@@ -69,7 +69,7 @@ class Expert(nn.Module):
         skip: int = 0,
     ) -> tuple[Tensor, list[KeysValues]]:
         """The output of all but the first `skip` groups, and every layer's keys and values."""
-        memory, recompute = [], self.recompute and torch.is_grad_enabled()
+        memory, recompute = [], self.activation_checkpointing and torch.is_grad_enabled()
         for layer, (block, text) in enumerate(zip(self.blocks, context, strict=True)):
             run = partial(checkpoint, block, use_reentrant=False) if recompute else block
             is_last = layer == len(self.blocks) - 1
@@ -108,7 +108,7 @@ class VideoExpert(Expert):
         self.patch_embedding = PatchEmbedding(LATENT_CHANNELS, a.width, (1, PATCH, PATCH), (1, PATCH, PATCH))
         self.head = VideoHead(a.width)
 
-    def timing(self, tau: Tensor, shape: Sequence[int]) -> TimeConditioning:
+    def time_conditioning(self, tau: Tensor, shape: Sequence[int]) -> TimeConditioning:
         """For latents whose `shape` ends in T, H, W, with the future at τ [B]."""
         frames, height, width = shape[-3:]
         # A sample has one time for each frame, not one for each token.
@@ -161,7 +161,7 @@ class ActionExpert(Expert):
         self.action_encoder = nn.Linear(action_dim, a.action_width)
         self.head = nn.Linear(a.action_width, action_dim)
 
-    def timing(self, tau: Tensor, length: int) -> TimeConditioning:
+    def time_conditioning(self, tau: Tensor, length: int) -> TimeConditioning:
         """For chunks of `length` actions, at τ [B, M]."""
         rotation = rope_cache([length], self.sizes.head_dim, tau.device)
         return TimeConditioning(*self.embed_time(tau), rotation.repeat(1, tau.shape[1], 1, 1))
@@ -216,9 +216,9 @@ class WorldActionModel(nn.Module):
             rows = torch.cat([rows, self.proprio_encoder(conditions.state.to(dtype))])
         return Context(rows, torch.cat([conditions.text_index, state_row[:, None]], 1))
 
-    def read(self, context: Context) -> list[KeysValues]:
+    def context_kv(self, context: Context) -> list[KeysValues]:
         """The context's keys and values for each video layer, and then for each action layer."""
-        return [*self.video.read(context), *self.action.read(context)]
+        return [*self.video.context_kv(context), *self.action.context_kv(context)]
 
     def seen_by_actions(self, memory: list[KeysValues], frames: int) -> list[KeysValues]:
         return memory if self.sees_future else [layer.first(layer.keys.shape[1] // frames) for layer in memory]
@@ -234,11 +234,11 @@ class WorldActionModel(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The velocities of the future frames [B, C, T - 1, H, W] and of the actions [B, M, K, A]."""
         context = self.context(conditions)
-        timing = self.video.timing(tau_video, latents.shape)
-        video_velocity, memory = self.video(latents, timing, self.video.read(context), predict_from=1)
+        timing = self.video.time_conditioning(tau_video, latents.shape)
+        video_velocity, memory = self.video(latents, timing, self.video.context_kv(context), predict_from=1)
         if self.architecture.future != "noise":
-            at_one = self.video.timing(torch.ones_like(tau_video), latents.shape)
-            memory = self.read_filled(latents, at_one, self.video.read(context))
+            at_one = self.video.time_conditioning(torch.ones_like(tau_video), latents.shape)
+            memory = self.read_filled(latents, at_one, self.video.context_kv(context))
         memory = self.seen_by_actions(memory, latents.shape[2])
-        timing = self.action.timing(tau_action, actions.shape[2])
-        return video_velocity, self.action(actions, timing, self.action.read(context), memory)
+        timing = self.action.time_conditioning(tau_action, actions.shape[2])
+        return video_velocity, self.action(actions, timing, self.action.context_kv(context), memory)

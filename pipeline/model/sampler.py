@@ -24,7 +24,7 @@ class Step(NamedTuple):
     length: float  # the change in τ
 
 
-class Schedule(NamedTuple):
+class SamplingSchedule(NamedTuple):
     """Each expert's Euler steps. They depend on the weights and shapes alone, so a policy makes them once."""
 
     video: list[Step]
@@ -35,15 +35,15 @@ class Schedule(NamedTuple):
     @classmethod
     def of(
         cls, model: WorldActionModel, future_shape: Sequence[int], horizon: int, imagine: bool, device: torch.device
-    ) -> "Schedule":
+    ) -> "SamplingSchedule":
         a = model.architecture
         future, height, width = future_shape[-3:]
         shape = (1 + future if model.sees_future or imagine else 1, height, width)
         video, action = (sampling_times(a.action_steps, shift) for shift in (a.video_shift, a.action_shift))
         passes = a.action_steps if imagine else a.row.video_steps
         return cls(
-            _steps(video, model.video.timing(_levels(video[:passes], device), shape)),
-            _steps(action, model.action.timing(_levels(action[:-1], device)[:, None], horizon)),
+            _steps(video, model.video.time_conditioning(_levels(video[:passes], device), shape)),
+            _steps(action, model.action.time_conditioning(_levels(action[:-1], device)[:, None], horizon)),
             a.row.video_steps,
             imagine,
         )
@@ -72,7 +72,7 @@ class KVCache(KeysValues):
 
 def denoise(
     model: WorldActionModel,
-    schedule: Schedule,
+    schedule: SamplingSchedule,
     context: Sequence[KeysValues],
     current: Tensor,
     video_noise: Tensor,
@@ -107,7 +107,7 @@ def denoise(
                 seen = lane.follow(with_room, model.seen_by_actions(memory, frames))
             if advance:
                 latents[:, :, 1:].add_(velocity, alpha=length)
-        with lane.beside():
+        with lane.concurrently():
             actions = actions.add(model.action(actions, step.timing, action_context, seen), alpha=step.length)
         lane = NO_SIDE_STREAM  # A later video pass joins its keys to the current frame's only at its end.
     return Prediction(actions[:, 0], latents if schedule.imagine else None)
@@ -123,5 +123,5 @@ def sample(
     imagine: bool = False,
 ) -> Prediction:
     """`denoise` with nothing kept from one call to the next, for weights that are still changing."""
-    schedule = Schedule.of(model, video_noise.shape, action_noise.shape[1], imagine, current.device)
-    return denoise(model, schedule, model.read(model.context(conditions)), current, video_noise, action_noise)
+    schedule = SamplingSchedule.build(model, video_noise.shape, action_noise.shape[1], imagine, current.device)
+    return denoise(model, schedule, model.context_kv(model.context(conditions)), current, video_noise, action_noise)

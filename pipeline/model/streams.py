@@ -13,7 +13,7 @@ T = TypeVar("T")
 class SideStream:
     """This one has no stream of its own, so all runs in order."""
 
-    def branch(self) -> None:
+    def fork(self) -> None:
         """The next `beside` may read all that has been asked for so far."""
 
     def lead(self, layers: Sequence[T]) -> Iterable[T]:
@@ -24,7 +24,7 @@ class SideStream:
         """`make` of each layer's result in the pass that led. The next `beside` may read them."""
         return [make(result) for result in results]
 
-    def beside(self) -> AbstractContextManager[None]:
+    def concurrently(self) -> AbstractContextManager[None]:
         """What is inside runs beside all that was asked for since the branch. What comes after waits for both."""
         return nullcontext()
 
@@ -40,11 +40,11 @@ class CudaSideStream(SideStream):
         self._side_of = cache(lambda main: torch.cuda.Stream(main.device, priority=-1))
         self._marks: list[torch.cuda.Event] = []
 
-    def branch(self) -> None:
+    def fork(self) -> None:
         self._marks = [torch.cuda.current_stream().record_event()]
 
     def lead(self, layers: Sequence[T]) -> Iterator[T]:
-        self.branch()
+        self.fork()
         for layer in layers:
             yield layer
             self._marks.append(torch.cuda.current_stream().record_event())
@@ -60,7 +60,7 @@ class CudaSideStream(SideStream):
         return AsNeeded(when_ready, len(results))
 
     @contextmanager
-    def beside(self) -> Iterator[None]:
+    def concurrently(self) -> Iterator[None]:
         main = torch.cuda.current_stream()
         side = self._side_of(main)
         side.wait_event(self._marks[0])

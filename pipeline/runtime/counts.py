@@ -16,14 +16,14 @@ def video_tokens(spec: ModelSpec) -> int:
     return LATENT_FRAMES * math.prod(spec.inputs.latent_size) // PATCH**2
 
 
-def matrix_values(module: nn.Module) -> int:
+def matrix_parameters(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters() if weight.ndim == 2)
 
 
-def last_pass_values(spec: ModelSpec) -> int:
+def kv_pass_parameters(spec: ModelSpec) -> int:
     """The weights that a video token meets when only its keys and values are wanted, which the last layer gives."""
     a, blocks = spec.architecture, WorldActionModel.on_meta(spec).video.blocks
-    return matrix_values(blocks[:-1]) + 2 * a.width * a.heads * a.head_dim
+    return matrix_parameters(blocks[:-1]) + 2 * a.width * a.heads * a.head_dim
 
 
 def training_flops(spec: ModelSpec, draws: int = 1) -> int:
@@ -31,10 +31,10 @@ def training_flops(spec: ModelSpec, draws: int = 1) -> int:
     model, rows = WorldActionModel.on_meta(spec), min(PROMPT_TOKENS, spec.inputs.text_len) + 1
     frame, fills = video_tokens(spec) // LATENT_FRAMES, spec.architecture.future != "noise"
     uses = [
-        (matrix_values(model.video.blocks), frame * (LATENT_FRAMES - 1)),
-        (last_pass_values(spec), frame + fills * video_tokens(spec)),
-        (matrix_values(model.action.blocks), HORIZON * draws),
-        (matrix_values(model.video.readers) + matrix_values(model.action.readers), rows),
+        (matrix_parameters(model.video.blocks), frame * (LATENT_FRAMES - 1)),
+        (kv_pass_parameters(spec), frame + fills * video_tokens(spec)),
+        (matrix_parameters(model.action.blocks), HORIZON * draws),
+        (matrix_parameters(model.video.readers) + matrix_parameters(model.action.readers), rows),
     ]
     return sum(6 * values * count for values, count in uses)
 

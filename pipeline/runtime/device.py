@@ -27,7 +27,7 @@ def choose_device(name: str | torch.device | None, local_rank: int | None = None
     return torch.device("cuda", torch.cuda.current_device() if local_rank is None else local_rank % gpus)
 
 
-def end_cpu_team() -> None:
+def stop_openmp_threads() -> None:
     """Ends the OpenMP threads that torch has started for this thread. They come back if it needs them again.
 
     With more of them than cores, idle ones included, OpenMP sleeps after each operator, and small ones take far longer.
@@ -36,7 +36,7 @@ def end_cpu_team() -> None:
 
 
 @contextmanager
-def if_out_of_memory(remedy: str) -> Iterator[None]:
+def explain_out_of_memory(remedy: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:

@@ -15,10 +15,10 @@ from wamkit.data_prep.encoders.tiny import TEXT_DIM
 from wamkit.data_prep.encoders.weights import UMT5_WIDTH
 from wamkit.data_prep.shards import ShardSet
 from wamkit.pipeline.data.dataset import TrainingData
+from wamkit.pipeline.model.factory import model_to_train
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 from wamkit.pipeline.model.weights import weight_table
 from wamkit.pipeline.runtime.counts import training_flops, video_tokens
-from wamkit.pipeline.training.lora import model_to_train
 from wamkit.pipeline.training.schedule import Batching, count_steps, plan_batches, zero_stage
 
 USABLE = 0.9  # of a GPU's memory; the rest goes to CUDA itself and to fragments

@@ -22,10 +22,10 @@ from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.model.batch import Batch, Noise, to_device
 from wamkit.pipeline.model.block import Block, CrossAttentionKV
 from wamkit.pipeline.model.compile import compile_blocks
-from wamkit.pipeline.model.loss import FlowLoss, Losses
+from wamkit.pipeline.model.factory import build_model
+from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.model.weights import Weight, stored_shapes, weight_table
-from wamkit.pipeline.training.lora import build_model
 from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.schedule import Batching, zero_stage
 
@@ -130,7 +130,7 @@ class Engine:
         if not math.isfinite(self._norm):
             self.adam.zero_grad()  # ZeRO skips such a step by itself; the plain engine does not
 
-    def forward(self, batch: Batch, noise: Noise) -> Losses:
+    def forward(self, batch: Batch, noise: Noise) -> dict[str, Tensor]:
         return self.loss(self._engine, batch, noise)
 
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -155,7 +155,7 @@ class Engine:
             parameter = self.model.get_parameter(weight.name)
             with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
                 parameter.data.copy_(torch.cat([next(tensors) for _ in weight.parts]))
-            self.ranks.beat()
+            self.ranks.heartbeat()
 
     def load(self, tensors: dict[str, Iterator[Tensor]], updates: int) -> None:
         """`tensors` gives `weights`, and on a resume Adam's moments, each whole and in the order of `shapes`."""
@@ -163,7 +163,7 @@ class Engine:
         # A step that changes nothing makes Adam's state and copies the masters to the working weights, at any stage.
         batch, noise = synthetic_batch(self.spec, self.batching.micro_batch, draws=self.draws)
         losses = self.forward(to_device(batch, self.ranks.device), to_device(noise, self.ranks.device))
-        self.backward(0 * losses.total.mean(), last=True)
+        self.backward(0 * losses["total"].mean(), last=True)
         if self.update(lr=0) != 0:
             raise RuntimeError("the step that loads the weights was not taken")
         for kind in sorted(tensors.keys() - {"weights"}):
@@ -184,13 +184,13 @@ class Engine:
                 # The setter for whole tensors fails on a size that the ranks do not divide.
                 padded = F.pad(value.flatten(), (0, -value.numel() % self.ranks.data))
                 zero.safe_set_local_optimizer_state(parameter, padded.chunk(self.ranks.data)[self.ranks.data_rank], key)
-            self.ranks.beat()
+            self.ranks.heartbeat()
 
     def gather(self, kind: str) -> Iterator[tuple[str, Tensor]]:
         """A copy of each whole float32 tensor of that kind, under its stored name. All ranks must call it."""
         for weight in self.table:
             yield from zip(weight.parts, weight.to_parts(self._pieces(weight, kind)), strict=True)
-            self.ranks.beat()
+            self.ranks.heartbeat()
 
     def _pieces(self, weight: Weight, kind: str) -> list[Tensor]:
         parameter, key = self.model.get_parameter(weight.name), None if kind == "weights" else kind

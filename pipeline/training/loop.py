@@ -105,7 +105,7 @@ class Trainer:
         report = take_step(self.engine, self.batches, lr)
         report = report._replace(wants_stop=stop.is_set(), pending_writes=self.saver.pending())
         reports = [Report._make(row) for row in self.ranks.gather(list(report)).tolist()]
-        self.ranks.beat()
+        self.ranks.heartbeat()
         self.saver.advance(int(sum(report.pending_writes for report in reports)))
 
         line, rate = summarise(reports), size / (time.perf_counter() - started)

@@ -39,7 +39,7 @@ class Ranks:
         self.data_rank, self.tensor_rank = divmod(self.rank, tensor)
         self.is_first = self.rank == 0
         self.device = device
-        self.beat = beat  # tells the watchdog that this rank has made progress
+        self.heartbeat = beat  # tells the watchdog that this rank has made progress
         self._control = control  # on the CPU, so that small messages do not queue behind the GPU's work
 
     def gather(self, values: list[float]) -> Tensor:

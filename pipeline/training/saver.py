@@ -65,7 +65,7 @@ class Saver:
         before = None
         while (pending := int(self.ranks.gather([self.pending()]).sum())) or self._uncommitted:
             if pending != before:
-                self.ranks.beat()
+                self.ranks.heartbeat()
             before = pending
             self.advance(pending)
             time.sleep(0.02)
@@ -103,7 +103,7 @@ def copy_own_files(
 def _write(url: str, tensors: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         # A sum is far cheaper than a test of each value, and is finite only if they all are.
-        # torch's would leave this thread a team of CPU threads, which slows every later step: see `end_cpu_team`.
+        # torch's would leave this thread a team of CPU threads, which slows every later step: see `stop_openmp_threads`.
         if not math.isfinite(tensor.numpy().sum()):
             raise UserError(f"{name} is not finite")
     write_tensors(url, tensors)

@@ -18,11 +18,11 @@ from wamkit.configs.settings import Settings
 from wamkit.data_prep.shards.layout import read_version
 from wamkit.data_prep.shards.summary import training_warnings
 from wamkit.pipeline.runtime.compile_cache import compile_cache
-from wamkit.pipeline.training.lora import freeze_base, start_of_factor
+from wamkit.pipeline.training.initial_weights import open_initial_weights
+from wamkit.pipeline.training.lora import freeze_base, initial_lora_factor
 from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.resume import Session, plan_session, run_dir_of
 from wamkit.pipeline.training.schedule import plan_batches, zero_stage
-from wamkit.pipeline.training.start import open_start
 from wamkit.pipeline.training.transfer import broadcast_load
 
 if TYPE_CHECKING:
@@ -35,7 +35,9 @@ def open_session(settings: Settings, ranks: Ranks, lock: RunLock, stack: ExitSta
     """On rank 0, which holds the lock until `stack` closes."""
     # Checked before the lock is taken, so that a mistake leaves no folder behind.
     batching, session = plan_batches(settings, ranks.world), plan_session(settings)
-    start = None if session.checkpoint else open_start(settings.model.init, session.run.spec, settings.run.seed)
+    start = (
+        None if session.checkpoint else open_initial_weights(settings.model.init, session.run.spec, settings.run.seed)
+    )
     lock.refuse_if_held()
     # Before the lock is written, since what a failed save has left may be what fills the disk.
     cleanup.discard_unfinished(lock.run_dir)
@@ -104,8 +106,11 @@ def load_engine(engine: "Engine", session: Session, settings: Settings) -> Sessi
             if not (damage := ranks.first_of(reader.damage)):
                 return session
             session = ranks.run_on_rank0(partial(fall_back, settings, session, damage))
-        read = open_start(settings.model.init, run.spec, seed).read
-        load({"weights": lambda name: start_of_factor(name, shapes[name], seed) if ".lora_" in name else read(name)}, 0)
+        read = open_initial_weights(settings.model.init, run.spec, seed).read
+        load(
+            {"weights": lambda name: initial_lora_factor(name, shapes[name], seed) if ".lora_" in name else read(name)},
+            0,
+        )
     return session
 
 

@@ -47,8 +47,8 @@ def take_step(engine: "Engine", batches: Iterator[tuple[Batch, Noise]], lr: floa
         losses = engine.forward(batch, noise)
         forwards.append((started, _mark(device)))
         mixed = noise.tau_video == 1
-        sums += torch.stack([*losses, mixed, mixed * losses.video]).detach().double().sum(1)
-        engine.backward(losses.total.mean(), last=micro_step == accumulation)
+        sums += torch.stack([*losses.values(), mixed, mixed * losses["video"]]).detach().double().sum(1)
+        engine.backward(losses["total"].mean(), last=micro_step == accumulation)
     # This waits for the GPU, so the marks can be read. It comes first, so that nothing waits for the update.
     totals = sums.tolist()
     grad_norm = engine.update(lr)

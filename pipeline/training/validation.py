@@ -47,7 +47,7 @@ def validate(engine: "Engine", dataset: TrainingData, settings: Settings, window
         real = scaler.unnormalize(batch.actions)
         errors = [(guess - real)[steps].square().mean(1).sum() for guess in (scaler.unnormalize(actions), mean_action)]
         sums += torch.stack([*losses[:, counts].sum(1), steps.sum(), *errors])
-        ranks.beat()
+        ranks.heartbeat()
     engine.model.train()
 
     # Tensor-parallel peers have seen the same samples.
@@ -69,7 +69,7 @@ def validate(engine: "Engine", dataset: TrainingData, settings: Settings, window
 
 def _predict(engine: "Engine", batch: Batch, noise: Noise, imagine: bool) -> tuple[Tensor, Tensor, Tensor | None]:
     batch, noise = to_device(batch, engine.ranks.device), to_device(noise, engine.ranks.device)
-    losses = torch.stack(engine.forward(batch, noise))
+    losses = torch.stack(list(engine.forward(batch, noise).values()))
     current = batch.latents[:, :, :1]
     actions, latents = sample(engine.model, current, batch.conditions, noise.video, noise.action[:, 0], imagine)
     return losses.cpu(), actions.cpu(), latents

@@ -20,24 +20,26 @@ from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import stored_shapes, weight_table
 
 
-class Start(NamedTuple):
+class InitialWeights(NamedTuple):
     read: Callable[[str], Tensor]  # one tensor by its stored name, so that nobody holds them all
     summary: str
 
 
-def open_start(init: str | None, spec: ModelSpec, seed: int, offline: bool = False) -> Start:
+def open_initial_weights(init: str | None, spec: ModelSpec, seed: int, offline: bool = False) -> InitialWeights:
     """Downloads what is needed, and checks that it fits, but reads no tensor."""
     shapes = stored_shapes(weight_table(WorldActionModel.on_meta(spec)))
     random = partial(random_weight, shapes=shapes, seed=seed)
     if init is None:
-        return Start(random, f"Starting {sum(map(math.prod, shapes.values())):,} parameters from random weights.")
-    url = locate_start(init, offline)
+        return InitialWeights(
+            random, f"Starting {sum(map(math.prod, shapes.values())):,} parameters from random weights."
+        )
+    url = locate_initial_weights(init, offline)
     config = storage.join(url, "config.json")
     is_ours = storage.exists(config) and "format_version" in storage.read_json(config)
     return (_from_model if is_ours else _from_wan)(init, url, spec, shapes, random)
 
 
-def locate_start(init: str, offline: bool = False) -> str:
+def locate_initial_weights(init: str, offline: bool = False) -> str:
     if hub_name(init):
         return str(hub.download(init.removeprefix("hf://"), "model", [*HUB_FILES, "model*.safetensors"], offline))
     if not storage.exists(init):
@@ -45,7 +47,7 @@ def locate_start(init: str, offline: bool = False) -> str:
     return storage.absolute(init)
 
 
-def _from_wan(init: str, url: str, spec: ModelSpec, shapes: Shapes, random: Callable[[str], Tensor]) -> Start:
+def _from_wan(init: str, url: str, spec: ModelSpec, shapes: Shapes, random: Callable[[str], Tensor]) -> InitialWeights:
     if storage.exists(storage.join(url, "run.json")):
         raise UserError(f"model.init={init} is a run; name its model folder, which `wam export` makes")
     wan = WanWeights(url)
@@ -65,10 +67,12 @@ def _from_wan(init: str, url: str, spec: ModelSpec, shapes: Shapes, random: Call
             return wan[name]
         return resize_weight(wan[name.replace("mixtures.action.", PREFIX)], shapes[name])
 
-    return Start(read, f"Starting from {init}, with the action expert resized from its video expert.")
+    return InitialWeights(read, f"Starting from {init}, with the action expert resized from its video expert.")
 
 
-def _from_model(init: str, url: str, spec: ModelSpec, shapes: Shapes, random: Callable[[str], Tensor]) -> Start:
+def _from_model(
+    init: str, url: str, spec: ModelSpec, shapes: Shapes, random: Callable[[str], Tensor]
+) -> InitialWeights:
     base = read_model(url)
     old, new = base.spec.architecture.model_dump(), spec.architecture.model_dump()
     if sizes := [f"model.{key}={old[key]}" for key in SIZES if old[key] != new[key]]:
@@ -90,7 +94,7 @@ def _from_model(init: str, url: str, spec: ModelSpec, shapes: Shapes, random: Ca
         *(f"  model.{key}: {old[key]} → {new[key]}" for key in new if old[key] != new[key]),
         *([f"  input: {_sight(was)} → {_sight(now)}"] if _sight(was) != _sight(now) else []),
     ]
-    return Start(lambda name: tensors[name] if name in kept else random(name), "\n".join(lines))
+    return InitialWeights(lambda name: tensors[name] if name in kept else random(name), "\n".join(lines))
 
 
 def _sight(inputs: Inputs) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from websockets import ConnectionClosed
 from websockets.sync.server import serve
 
-from wamkit.pipeline.evaluation.benchmark import Benchmark, Scene
+from wamkit.pipeline.evaluation.benchmark import Benchmark, Scene, Simulator
 from wamkit.pipeline.inference import wire
 
 
@@ -30,7 +30,7 @@ def scripted_server(act, metadata=None):
 class Line(Benchmark):
     """Walk from 0 to 15 × (trial + 1), in 25 steps at most. The tasks named in $FAULTS go wrong."""
 
-    name, preset, action_dim, trials, packages, install = "line", "plain", 1, 2, (), ""
+    name, action_dim, trials, has_paper_protocol = "line", 1, 2, True
     default_tasks = ("walk",)
 
     def scenes(self):
@@ -40,7 +40,7 @@ class Line(Benchmark):
         return Walker()
 
 
-class Walker:
+class Walker(Simulator):
     max_steps = 25
 
     def start(self, episode):
@@ -51,15 +51,12 @@ class Walker:
         assert self.drawn
         return {"front": np.zeros((8, 8, 3), np.uint8)}, np.float32([self.place])
 
-    def advance(self, action, look):
+    def advance(self, action, render):
         if self.fault == "raises":
             raise OSError("no more contacts")
         if self.fault == "dies":
             ctypes.string_at(0)
         if self.fault == "hangs":
             time.sleep(999)
-        self.place, self.drawn = self.place + action[0], look
+        self.place, self.drawn = self.place + action[0], render
         return self.place >= self.goal
-
-    def close(self):
-        pass

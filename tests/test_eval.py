@@ -275,7 +275,7 @@ def test_physics_that_blows_up_is_a_crash(window, tmp_path, monkeypatch):
     window.start(episode)
     window._env.data.qvel[:] = 1e20
     with pytest.raises(FloatingPointError):
-        window.advance(np.zeros(4), look=False)
+        window.advance(np.zeros(4), render=False)
 
 
 def test_a_served_model_is_scored_on_metaworld_under_its_own_name(tmp_path, osmesa):

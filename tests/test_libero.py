@@ -162,7 +162,7 @@ def test_each_kind_of_sensor_noise_reaches_the_policy():
     task.start(Episode(scene, 0))
     images = {}
     for task._wrapper.noise in (0, 5, 15, 25, 35, 45):
-        task.advance(np.array(NO_OP), look=True)
+        task.advance(np.array(NO_OP), render=True)
         images[task._wrapper.noise] = task.observe()[0]["image"]
     task.close()
     clean = images.pop(0).astype(float)

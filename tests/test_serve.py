@@ -28,9 +28,10 @@ from wamkit.configs.serve import ServeSettings
 from wamkit.launchers.cli import main
 from wamkit.pipeline import Policy
 from wamkit.pipeline.inference import wire
+from wamkit.pipeline.inference.adapter import ClientAdapter
 from wamkit.pipeline.inference.batcher import Batcher
 from wamkit.pipeline.inference.client import RemotePolicy
-from wamkit.pipeline.inference.presets import ClientAdapter, picture_box
+from wamkit.pipeline.inference.openpi_presets import picture_box
 from wamkit.pipeline.inference.server import Server
 from wamkit.pipeline.model.sampler import denoise
 

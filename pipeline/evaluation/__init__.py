@@ -1,1 +1,1 @@
-"""Closed-loop evaluation: which episodes, how one is played, and what is kept of it."""
+"""Closed-loop evaluation: choosing the episodes, playing them, and storing their results."""

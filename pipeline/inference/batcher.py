@@ -1,4 +1,4 @@
-"""One thread that runs the policy on whatever requests are waiting."""
+"""The thread that runs the policy on whatever requests are waiting."""
 
 import logging
 import time
@@ -11,37 +11,43 @@ from typing import Any, NamedTuple
 
 from wamkit.configs.errors import UserError
 from wamkit.pipeline.inference import wire
-from wamkit.pipeline.inference.observation import PreparedObservation, blank_observation
-from wamkit.pipeline.inference.policy import Observation, Policy, require_finite
-from wamkit.pipeline.inference.presets import ClientAdapter
+from wamkit.pipeline.inference.adapter import ClientAdapter
+from wamkit.pipeline.inference.observation import Observation, PreparedObservation, blank_observation
+from wamkit.pipeline.inference.policy import Policy, require_finite
 from wamkit.pipeline.runtime.device import explain_out_of_memory, stop_openmp_threads
 
 log = logging.getLogger(__name__)
 
 
-class PendingRequest(NamedTuple):
+class _PendingRequest(NamedTuple):
     data: bytes | str
-    answer: Future[dict[str, Any]]  # or a UserError, for that client alone
-    request: PreparedObservation | None = None  # if it has been prepared aside
+    reply: Future[dict[str, Any]]  # It fails with a UserError that concerns this client alone.
+    prepared: PreparedObservation | None = None  # It is set if the text thread has prepared the request.
 
 
 class Batcher:
-    """It never waits for a batch to fill: requests gather while the one before runs, so a lone robot loses no time."""
+    """Runs the clients' requests in batches, in a thread of its own.
+
+    It never waits for a batch to fill. Requests gather while the previous batch runs, so a lone robot loses no time.
+    """
 
     def __init__(self, policy: Policy, adapter: ClientAdapter) -> None:
-        self.policy, self.adapter, self.max_batch = policy, adapter, adapter.settings.max_batch
-        self._jobs: SimpleQueue[PendingRequest | None] = SimpleQueue()
-        self._aside = ThreadPoolExecutor(1)
+        self.policy = policy
+        self.adapter = adapter
+        self.max_batch = adapter.settings.max_batch
+        self._queue: SimpleQueue[_PendingRequest | None] = SimpleQueue()  # None tells the thread to stop.
+        self._text_thread = ThreadPoolExecutor(1)
 
     def submit(self, data: bytes | str) -> Future[dict[str, Any]]:
-        job = PendingRequest(data, Future())
-        self._jobs.put(job)
-        return job.answer
+        """Queues a client's packed message, and returns its future reply."""
+        request = _PendingRequest(data, Future())
+        self._queue.put(request)
+        return request.reply
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Entered once the policy is warm."""
-        stop_openmp_threads()  # which loading the model has left
+        """Warms the policy up, and then answers requests during the block."""
+        stop_openmp_threads()  # Loading the model has left them running.
         warm: Future[None] = Future()
         thread = Thread(target=self._work, args=[warm], daemon=True)
         thread.start()
@@ -49,12 +55,12 @@ class Batcher:
             warm.result()
             yield
         finally:
-            self._jobs.put(None)
+            self._queue.put(None)
             thread.join()
-            self._aside.shutdown(cancel_futures=True)
+            self._text_thread.shutdown(cancel_futures=True)
 
     def _work(self, warm: Future[None]) -> None:
-        # In this thread, since CUDA's libraries set themselves up for each thread.
+        # Warming up happens in this thread, since CUDA's libraries set themselves up for each thread.
         try:
             with explain_out_of_memory("give a lower --max-batch, or --text-device cpu"):
                 self._warm_up()
@@ -63,57 +69,66 @@ class Batcher:
             return
         warm.set_result(None)
         while True:
-            jobs = [self._jobs.get()]
-            while len(jobs) < self.max_batch and not self._jobs.empty():
-                jobs.append(self._jobs.get())
-            self._answer([job for job in jobs if job and (job.request or job.answer.set_running_or_notify_cancel())])
-            if None in jobs:
+            waiting = [self._queue.get()]
+            while len(waiting) < self.max_batch and not self._queue.empty():
+                waiting.append(self._queue.get())
+            self._answer([request for request in waiting if request and _claim(request)])
+            if None in waiting:
                 return
 
     def _warm_up(self) -> None:
         self.policy.warm_up(self.max_batch)
         self.policy.act(*blank_observation(self.policy.spec, self.adapter.settings.prompt or "warm up"))
 
-    def _answer(self, jobs: Sequence[PendingRequest]) -> None:
-        start, ready = time.perf_counter(), []
-        for job in jobs:
-            with _failing([job]):
-                if request := job.request or self._prepare(job):
-                    ready.append((job, request))
-        if not ready:
+    def _answer(self, requests: Sequence[_PendingRequest]) -> None:
+        start = time.perf_counter()
+        batch = []
+        observations = []
+        for request in requests:
+            with _errors_sent_to([request]):
+                if prepared := request.prepared or self._prepare(request):
+                    batch.append(request)
+                    observations.append(prepared)
+        if not batch:
             return
-        jobs, requests = zip(*ready, strict=True)
-        with _failing(jobs):
-            chunks = self.policy.run(requests)
-            timing = {"infer_ms": 1000 * (time.perf_counter() - start), "batch": len(jobs)}
-            for job, actions in zip(jobs, chunks, strict=True):
-                with _failing([job]):
+        with _errors_sent_to(batch):
+            chunks = self.policy.run(observations)
+            timing = {"infer_ms": 1000 * (time.perf_counter() - start), "batch": len(batch)}
+            for request, actions in zip(batch, chunks, strict=True):
+                with _errors_sent_to([request]):
                     reply = self.adapter.reply(require_finite(actions))
-                    job.answer.set_result({"actions": reply, "server_timing": dict(timing)})
+                    request.reply.set_result(reply | {"server_timing": dict(timing)})
 
-    def _prepare(self, job: PendingRequest) -> PreparedObservation | None:
-        """None for a new instruction: it is encoded in another thread, while the other robots are served."""
-        observation = self.adapter.observation(wire.unpack(job.data))
-        if self.policy.knows(observation.instruction):
+    def _prepare(self, request: _PendingRequest) -> PreparedObservation | None:
+        """Returns None for a new instruction, which the text thread encodes while the other robots are served."""
+        observation = self.adapter.observation(wire.unpack(request.data))
+        if self.policy.is_cached(observation.instruction):
             return self.policy.prepare(observation)
-        self._aside.submit(self._prepare_aside, job, observation)
+        self._text_thread.submit(self._prepare_and_requeue, request, observation)
         return None
 
-    def _prepare_aside(self, job: PendingRequest, observation: Observation) -> None:
-        with _failing([job]):
-            self._jobs.put(job._replace(request=self.policy.prepare(observation)))
+    def _prepare_and_requeue(self, request: _PendingRequest, observation: Observation) -> None:
+        with _errors_sent_to([request]):
+            self._queue.put(request._replace(prepared=self.policy.prepare(observation)))
         stop_openmp_threads()
 
 
+def _claim(request: _PendingRequest) -> bool:
+    """Marks `request` as running, and returns False if it was cancelled. A prepared one has been claimed before."""
+    return request.prepared is not None or request.reply.set_running_or_notify_cancel()
+
+
 @contextmanager
-def _failing(jobs: Sequence[PendingRequest]) -> Iterator[None]:
-    """A fault in the block becomes the answer of those jobs, and the server goes on."""
+def _errors_sent_to(requests: Sequence[_PendingRequest]) -> Iterator[None]:
+    """Makes an error in the block the reply to `requests`, so that the server goes on."""
     try:
         yield
     except Exception as error:
-        if not isinstance(error, UserError):
+        if isinstance(error, UserError):
+            message = str(error)
+        else:
             log.exception("a request failed")
-        # A new error, without the traceback that would keep the request's images alive.
-        message = str(error) if isinstance(error, UserError) else "the server failed on this request; see its log"
-        for job in jobs:
-            job.answer.set_exception(UserError(message))
+            message = "the server failed on this request; see its log"
+        for request in requests:
+            # The error is a new one, since the old traceback would keep the request's images alive.
+            request.reply.set_exception(UserError(message))

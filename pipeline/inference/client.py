@@ -1,36 +1,55 @@
-"""A server of openpi's protocol, used as a `Policy` is. It sends what the robot's own client would."""
+"""A client for any server of openpi's protocol. It sends what the robot's own client would send."""
 
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from websockets import InvalidStatus, WebSocketException
 from websockets.sync.client import connect
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.serve import API_KEY
 from wamkit.pipeline.inference import wire
-
-SENT_SIZE = (224, 224)
+from wamkit.pipeline.inference.presets import ServePreset, load_installed_preset, require_client_methods
 
 
 def is_address(name: str) -> bool:
+    """Returns whether `name` is a server's address, as opposed to a model's folder or Hub name."""
     return name.startswith(("ws://", "wss://"))
 
 
 class RemotePolicy:
-    def __init__(self, url: str, api_key: str | None = None, patience: float = 10) -> None:
-        """`patience` is in seconds. openpi's server answers nothing, not even a ping, while it compiles."""
-        self.url, key = url, api_key or os.environ.get(API_KEY)
+    """A connection to a policy server, which can be used like a `Policy`.
+
+    Args:
+        url: The server's `ws://` or `wss://` address.
+        api_key: The server's key. The default is read from `WAM_API_KEY`.
+        timeout: The seconds to wait for the server to connect, and half of those to wait for a ping. openpi's server
+            answers nothing, not even a ping, while it compiles.
+
+    Attributes:
+        metadata: What the server sent on connecting.
+
+    Raises:
+        UserError: The server cannot be reached, or refuses the connection.
+    """
+
+    def __init__(self, url: str, api_key: str | None = None, timeout: float = 10) -> None:
+        self.url = url
+        key = api_key or os.environ.get(API_KEY)
         headers = {"Authorization": f"Api-Key {key}"} if key else None
         try:
-            waits: dict[str, Any] = {"open_timeout": patience, "ping_timeout": 2 * patience}
             self._connection = connect(
-                url, compression=None, additional_headers=headers, proxy=None, **waits
+                url,
+                compression=None,
+                additional_headers=headers,
+                proxy=None,
+                open_timeout=timeout,
+                ping_timeout=2 * timeout,
             ).__enter__()
-            self.metadata = wire.unpack(self._connection.recv(timeout=patience))
+            self.metadata = wire.unpack(self._connection.recv(timeout=timeout))
         except InvalidStatus as error:
             hint = f"; set {API_KEY}" if error.response.status_code == 401 else ""
             raise UserError(f"{url} answers with HTTP {error.response.status_code}{hint}") from None
@@ -38,43 +57,44 @@ class RemotePolicy:
             raise UserError(f"cannot connect to {url} ({error}); is `wam serve` running there, and warm?") from None
 
     def close(self) -> None:
+        """Closes the connection."""
         self._connection.close()
 
     def infer(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Sends `message` as it is, and returns the reply. A refusal or a lost connection raises a `UserError`."""
         try:
             self._connection.send(wire.pack(message))
-            answer = self._connection.recv()
+            reply = self._connection.recv()
         except WebSocketException as error:
             raise UserError(f"lost {self.url}: {error}") from None
-        if isinstance(answer, str):
-            raise UserError(f"{self.url} answers: {answer}")
-        return wire.unpack(answer)
+        if isinstance(reply, str):
+            raise UserError(f"{self.url} answers: {reply}")
+        return wire.unpack(reply)
 
     def act(
         self, images: Mapping[str, np.ndarray], state: np.ndarray | None, instruction: str, seed: int | None = None
     ) -> np.ndarray:
-        """`images` go by the names in `metadata["cameras"]`. Actions come in the units of the training data."""
-        actions = self.infer(request(self.metadata.get("preset"), images, state, instruction, seed))["actions"]
-        if self.metadata.get("converts_gripper"):
-            return np.hstack([actions[:, :-1], (1 - actions[:, -1:]) / 2])
-        return actions
+        """Returns actions as `Policy.act` does, in the units of the training data.
+
+        The cameras in `images` have the names in `metadata["cameras"]`. The server's preset must be installed here.
+        """
+        reply = self.infer(build_request(self._preset, images, state, instruction, seed))
+        return self._preset.decode_reply(reply, self.metadata)
+
+    @cached_property
+    def _preset(self) -> type[ServePreset]:
+        preset = load_installed_preset(self.metadata.get("preset", "plain"))
+        require_client_methods(preset)
+        return preset
 
 
-def request(
-    preset: str | None, images: Mapping[str, np.ndarray], state: np.ndarray | None, instruction: str, seed: int | None
+def build_request(
+    preset: type[ServePreset],
+    images: Mapping[str, np.ndarray],
+    state: np.ndarray | None,
+    instruction: str,
+    seed: int | None,
 ) -> dict[str, Any]:
-    message: dict[str, Any] = {"images": images, "state": state}
-    if preset == "libero":
-        message = {f"observation/{name}": _pad(image) for name, image in images.items()}
-        message["observation/state"] = state
-    elif preset == "aloha":
-        message["images"] = {name: _pad(image).transpose(2, 0, 1) for name, image in images.items()}
-    return message | {"prompt": instruction} | ({} if seed is None else {"seed": seed})
-
-
-def _pad(image: np.ndarray) -> np.ndarray:
-    padded = np.zeros((*SENT_SIZE, 3), np.uint8)
-    picture = padded[wire.picture_box(image.shape[:2], SENT_SIZE)]
-    height, width, _ = picture.shape
-    picture[:] = np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
-    return padded
+    """Returns the message that the client of `preset` would send for this observation, with the `seed` added."""
+    request = preset.encode_request(images, state, instruction)
+    return request if seed is None else request | {"seed": seed}

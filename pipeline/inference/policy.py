@@ -178,7 +178,7 @@ class Policy:
             video = self.video.decode(result.latents)[0].permute(1, 2, 3, 0)
             return require_finite(self._restore(result.actions))[0], video.cpu().numpy()
 
-    def knows(self, instruction: object) -> bool:
+    def is_cached(self, instruction: object) -> bool:
         """Whether `prepare` can do without the text encoder, which may take seconds."""
         return isinstance(instruction, str) and instruction in self._embeddings
 

@@ -1,4 +1,4 @@
-"""openpi's messages: msgpack, in which a NumPy array is a map of its bytes, dtype and shape."""
+"""openpi's message format: msgpack, in which a NumPy array is a map of its bytes, dtype and shape."""
 
 import re
 from itertools import count
@@ -9,29 +9,31 @@ import numpy as np
 
 from wamkit.configs.errors import UserError
 
-# A byte of msgpack can become fifty of Python, so lists and maps are bounded as well as the message.
+# A byte of msgpack can become fifty bytes of Python objects, so lists and maps are bounded as well as the message.
 MAX_CONTAINERS = 256
 MAX_ITEMS = 4096
 
-Container = TypeVar("Container")
+_Container = TypeVar("_Container")
 
 
 def pack(message: dict[str, Any]) -> bytes:
+    """Returns the bytes of `message`, which may hold NumPy arrays and scalars."""
     return msgpack.packb(message, default=_from_numpy)
 
 
 def unpack(data: bytes | str) -> dict[str, Any]:
-    seen = count(1)
+    """Returns the message in `data`, which need not be trusted. Anything malformed raises a `UserError`."""
+    containers = count(1)
 
-    def counted(container: Container) -> Container:
-        if next(seen) > MAX_CONTAINERS:
+    def counted(container: _Container) -> _Container:
+        if next(containers) > MAX_CONTAINERS:
             raise ValueError(f"it has over {MAX_CONTAINERS} lists and maps; send images as NumPy arrays")
         return container
 
     try:
         message = msgpack.unpackb(
             data,
-            object_hook=lambda found: _to_numpy(counted(found)),
+            object_hook=lambda fields: _to_numpy(counted(fields)),
             list_hook=counted,
             max_array_len=MAX_ITEMS,
             max_map_len=MAX_ITEMS,
@@ -43,26 +45,20 @@ def unpack(data: bytes | str) -> dict[str, Any]:
     return message
 
 
-def picture_box(camera_size: tuple[int, ...], padded_size: tuple[int, ...]) -> tuple[slice, slice]:
-    """The rows and columns that openpi's `resize_with_pad` fills; the rest is black."""
-    ratio = max(side / room for side, room in zip(camera_size, padded_size, strict=True))
-    sides = [max(1, int(side / ratio)) for side in camera_size]
-    rows, columns = (slice((r - s) // 2, (r - s) // 2 + s) for s, r in zip(sides, padded_size, strict=True))
-    return rows, columns
-
-
-def _from_numpy(value: Any) -> Any:
+def _from_numpy(value: object) -> Any:
     if isinstance(value, np.generic):
         return value.item()
+    if not isinstance(value, np.ndarray):
+        raise UserError(f"a message cannot hold a {type(value).__name__}; use NumPy arrays, numbers, text and lists")
     return {b"__ndarray__": True, b"data": value.tobytes(), b"dtype": value.dtype.str, b"shape": value.shape}
 
 
-def _to_numpy(found: dict[Any, Any]) -> Any:
-    if b"__npgeneric__" in found:
-        return found[b"data"]
-    if b"__ndarray__" not in found:
-        return found
-    # Never objects, whose bytes would be taken for pointers.
-    if not re.fullmatch(r"[<>|=]?[biufSU][1-9]\d{0,5}", found[b"dtype"]):
-        raise ValueError(f"an array has the dtype {found[b'dtype']:.20}")
-    return np.frombuffer(found[b"data"], found[b"dtype"]).reshape(found[b"shape"])
+def _to_numpy(fields: dict[Any, Any]) -> Any:
+    if b"__npgeneric__" in fields:
+        return fields[b"data"]
+    if b"__ndarray__" not in fields:
+        return fields
+    # Arrays of objects are refused, since their bytes would be taken for pointers.
+    if not re.fullmatch(r"[<>|=]?[biufSU][1-9]\d{0,5}", fields[b"dtype"]):
+        raise ValueError(f"an array has the dtype {fields[b'dtype']:.20}")
+    return np.frombuffer(fields[b"data"], fields[b"dtype"]).reshape(fields[b"shape"])

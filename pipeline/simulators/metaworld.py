@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from wamkit.configs.errors import UserError, suggest
-from wamkit.pipeline.simulators.physics import import_mujoco, no_opengl
+from wamkit.pipeline.simulators.physics import import_mujoco, opengl_error
 
 INSTRUCTIONS = {
     "drawer-open": "open the drawer",
@@ -31,21 +31,24 @@ STATE_NAMES = ["hand_x", "hand_y", "hand_z", "gripper_opening"]
 ACTION_NAMES = ["move_x", "move_y", "move_z", "gripper_close"]
 
 MUJOCO_CAMERA = "corner2"
-_CAMERA_POSITION = (0.75, 0.075, 0.7)  # Nearer than the stock one, so that objects cover enough pixels.
-_PLACEMENTS_PER_DRAW = 50  # What one `MT1` holds.
+_CAMERA_POSITION = (0.75, 0.075, 0.7)  # It is nearer than the stock one, so that objects cover enough pixels.
+_PLACEMENTS_PER_DRAW = 50  # One `MT1` holds this many.
 
 
 def instruction_for(task: str) -> str:
+    """Returns the instruction of `task`, or raises a `UserError` if there is no such task."""
     if task not in INSTRUCTIONS:
         raise UserError(f"unknown Meta-World task {task}; {suggest(task, INSTRUCTIONS)}")
     return INSTRUCTIONS[task]
 
 
 class MetaWorld:
-    """One task. Each seed gives its own endless series of object placements."""
+    """One Meta-World `task`, with its scripted expert. Each `seed` gives an endless series of object placements."""
 
     def __init__(self, task: str, seed: int) -> None:
-        self.task, self.seed, self.instruction = task, seed, instruction_for(task)
+        self.task = task
+        self.seed = seed
+        self.instruction = instruction_for(task)
         self._name = f"{task}-v3"
         mujoco, self._metaworld = _import_simulator()
         self._env = self._metaworld.ALL_V3_ENVIRONMENTS[self._name]()
@@ -54,7 +57,7 @@ class MetaWorld:
         self._draws: dict[int, list[Any]] = {}
 
     def reset(self, placement: int) -> None:
-        """Starts an episode, which depends only on the task, the seed and this number."""
+        """Starts an episode, which depends only on the task, the seed and the number `placement`."""
         draw, index = divmod(placement, _PLACEMENTS_PER_DRAW)
         if draw not in self._draws:
             seed = int(np.random.SeedSequence([self.seed, draw]).generate_state(1)[0])
@@ -63,32 +66,36 @@ class MetaWorld:
         self._observation, _ = self._env.reset()
 
     def step(self, action: np.ndarray) -> bool:
-        """Acts for 1/FPS seconds, and says whether the task is now done."""
+        """Applies `action` for 1/FPS seconds, and returns whether the task has now succeeded."""
         self._observation, *_, info = self._env.step(action)
         return bool(info["success"])
 
     def image(self) -> np.ndarray:
-        """uint8 [IMAGE_SIZE, IMAGE_SIZE, 3]. Nothing is rendered unless this is called."""
+        """Renders the camera's frame, as uint8 [IMAGE_SIZE, IMAGE_SIZE, 3]. Nothing else renders."""
         self._renderer.update_scene(self._env.data, MUJOCO_CAMERA)
         return np.rot90(self._renderer.render(), 2).copy()  # The camera is mounted upside down.
 
     def state(self) -> np.ndarray:
-        """float32 [4]. The rest of Meta-World's observation would tell a policy where the objects are."""
+        """Returns the hand's state, as float32 [4]. The rest of the observation would give the objects' places away."""
         return self._observation[: len(STATE_NAMES)].astype(np.float32)
 
     def expert_action(self) -> np.ndarray:
-        """float32 [4] in [-1, 1], from Meta-World's script for this task, which does see the objects."""
+        """Returns the action of Meta-World's script, which does see the objects, as float32 [4] from −1 to 1."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Constant", UserWarning)  # It warns that its actions need clipping.
             action = self._expert.get_action(self._observation.copy())  # Some scripts write to their input.
         return np.clip(action, -1, 1).astype(np.float32)
 
+    def close(self) -> None:
+        """Releases the renderer and the environment."""
+        self._renderer.close()
+        self._env.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._renderer.close()
-        self._env.close()
+        self.close()
 
 
 def _import_simulator() -> tuple[Any, Any]:
@@ -101,14 +108,15 @@ def _import_simulator() -> tuple[Any, Any]:
 
 
 def _fast_renderer(mujoco: Any, model: Any) -> Any:
-    """Shadows, reflections and multisampling would take most of the time of software rendering."""
+    """Returns a renderer without shadows, reflections and multisampling, which would take most of a CPU's time."""
     model.camera(MUJOCO_CAMERA).pos = _CAMERA_POSITION
-    model.vis.quality.offsamples = model.vis.quality.shadowsize = 0
+    model.vis.quality.offsamples = 0
+    model.vis.quality.shadowsize = 0
     model.vis.global_.offwidth = model.vis.global_.offheight = IMAGE_SIZE
     try:
         renderer = mujoco.Renderer(model, IMAGE_SIZE, IMAGE_SIZE)
     except (ImportError, AttributeError, RuntimeError, mujoco.FatalError) as error:
-        raise no_opengl(error) from error
+        raise opengl_error(error) from error
     for flag in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
         renderer.scene.flags[flag] = False
     return renderer

@@ -1,9 +1,9 @@
 """Meta-World as a benchmark: new placements, as they are or under one perturbation."""
 
 import numpy as np
+from typing_extensions import override
 
-from wamkit.configs.errors import UserError
-from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode, Scene
+from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode, Scene, Simulator
 from wamkit.pipeline.simulators.metaworld import CAMERA, INSTRUCTIONS, MAX_STEPS, MUJOCO_CAMERA, SAMPLE_TASKS, MetaWorld
 from wamkit.pipeline.simulators.physics import require_stable
 
@@ -26,39 +26,56 @@ REWORDED = {
 
 
 class MetaWorldBenchmark(Benchmark):
-    name, preset, action_dim, trials = "metaworld", "plain", 4, 20
-    packages, install = ("metaworld", "mujoco"), "pip install '.[metaworld]'"
-    default_tasks, default_groups = SAMPLE_TASKS, ("clean",)
-    most_steps = MAX_STEPS
+    """The Meta-World benchmark. Each task can be played as it is (`clean`), or under one of six perturbations."""
 
+    name = "metaworld"
+    action_dim = 4
+    trials = 20
+    max_episode_steps = MAX_STEPS
+    default_tasks = SAMPLE_TASKS
+    default_groups = ("clean",)
+    packages = ("metaworld", "mujoco")
+    install = "in a clone, run: pip install '.[metaworld]'"
+
+    @override
     def scenes(self) -> list[Scene]:
-        if self.settings.follows_paper:
-            raise UserError("the paper has no protocol for metaworld; leave out --protocol")
         return [Scene(task, group) for task in INSTRUCTIONS for group in GROUPS]
 
-    def open(self, scene: Scene) -> "Perturbed":
-        return Perturbed(scene.task, self.settings.seed)
+    @override
+    def open(self, scene: Scene) -> "PerturbedMetaWorld":
+        return PerturbedMetaWorld(scene.task, self.settings.seed)
 
+    @override
     def shares_simulator(self, first: Scene, second: Scene) -> bool:
         return first.task == second.task
 
 
-class Perturbed(MetaWorld):
-    """A trial has the same placement in every group, so that groups can be compared episode by episode."""
+class PerturbedMetaWorld(MetaWorld, Simulator):
+    """One Meta-World task, which applies the perturbation of each episode's group.
+
+    A trial has the same placement in every group, so that groups can be compared episode by episode.
+    """
 
     max_steps = MAX_STEPS
 
     def __init__(self, task: str, seed: int) -> None:
         super().__init__(task, seed)
         model = self._env.model
-        changed = [model.cam_pos, model.light_diffuse, model.mat_rgba, self._env.hand_init_pos]
-        self._stock = [(values, values.copy()) for values in changed]
+        perturbed = [model.cam_pos, model.light_diffuse, model.mat_rgba, self._env.hand_init_pos]
+        self._originals = [(values, values.copy()) for values in perturbed]
 
+    @override
     def start(self, episode: Episode) -> None:
-        for values, stock in self._stock:
-            values[:] = stock
-        self.instruction, self._noise = INSTRUCTIONS[self.task], 0.0
-        random = self._random = episode.random(self.seed, "scene")
+        for values, original in self._originals:
+            values[:] = original
+        self.instruction = INSTRUCTIONS[self.task]
+        self._noise = 0.0
+        self._random = episode.random(self.seed, "scene")
+        self._perturb(episode)
+        self.reset(FIRST_PLACEMENT + episode.trial)
+
+    def _perturb(self, episode: Episode) -> None:
+        random = self._random
         model = self._env.model
         match episode.scene.group:
             case "camera":
@@ -74,18 +91,16 @@ class Perturbed(MetaWorld):
                 self._env.hand_init_pos += random.uniform(-0.05, 0.05, 3)
             case "language":
                 self.instruction = REWORDED[self.task][episode.trial % 2]
-        self.reset(FIRST_PLACEMENT + episode.trial)
 
+    @override
     def observe(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         image = self.image()
         if self._noise:
             image = self._random.normal(image, self._noise).round().clip(0, 255).astype(np.uint8)
         return {CAMERA: image}, self.state()
 
-    def advance(self, action: np.ndarray, look: bool) -> bool:
+    @override
+    def advance(self, action: np.ndarray, render: bool) -> bool:
         done = self.step(action.clip(-1, 1).astype(np.float32))
         require_stable(self._env.data)
         return done
-
-    def close(self) -> None:
-        self.__exit__()

@@ -1,4 +1,4 @@
-"""What every MuJoCo simulator needs."""
+"""Importing MuJoCo and checking its physics, which every built-in simulator needs."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from wamkit.configs.errors import UserError
 
 
 def import_mujoco() -> Any:
-    """Call it before importing a simulator."""
+    """Chooses a renderer, and returns the `mujoco` module. It must be called before a simulator is imported."""
     if sys.platform == "linux":
         # MuJoCo reads this on import. Software rendering needs neither a display nor a GPU.
         os.environ.setdefault("MUJOCO_GL", "osmesa")
@@ -21,11 +21,12 @@ def import_mujoco() -> Any:
     except ModuleNotFoundError:
         raise
     except (ImportError, AttributeError, OSError, RuntimeError) as error:  # PyOpenGL fails in all these ways.
-        raise no_opengl(error) from error
+        raise opengl_error(error) from error
     return mujoco
 
 
-def no_opengl(error: Exception) -> UserError:
+def opengl_error(error: Exception) -> UserError:
+    """Returns the error that tells a user how to get a renderer, given the `error` that MuJoCo raised."""
     return UserError(
         f"MuJoCo cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} ({error}); "
         "install OSMesa (apt install libosmesa6) and leave MUJOCO_GL unset, or set MUJOCO_GL=egl on a GPU machine"
@@ -33,7 +34,10 @@ def no_opengl(error: Exception) -> UserError:
 
 
 def require_stable(data: Any) -> None:
-    """When its numbers blow up, MuJoCo only warns, and goes on from the scene's default pose."""
+    """Raises `FloatingPointError` if the simulation in `data` has blown up.
+
+    MuJoCo itself only warns, and goes on from the scene's default pose.
+    """
     from mujoco import mjtWarning
 
     kinds = (mjtWarning.mjWARN_BADQPOS, mjtWarning.mjWARN_BADQVEL, mjtWarning.mjWARN_BADQACC)

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         return _read_robotwin(args, model, settings)
     benchmark = BENCHMARKS[args.benchmark](settings)
     episodes = benchmark.episodes()
-    ledger = EvalFolder(args.out, identify(model, benchmark.preset) | benchmark.rules)
+    ledger = EvalFolder(args.out, identify(model, benchmark.preset_class.name) | benchmark.rules)
     if ledger.has_finished_any() and not ledger.setup["model_id"] and not args.same_model:
         raise UserError(
             f"{args.out} has episodes already, and {args.model} does not say which model it has; "

@@ -240,6 +240,11 @@ def write_manifest(url: str, kind: str, version: int, content: dict[str, Any]) -
 
 def read_manifest(url: str, kind: str, version: int) -> dict[str, Any]:
     """The content that `write_manifest` stored, if it is of that kind and no newer than `version`."""
+    return read_versioned_manifest(url, kind, version)[0]
+
+
+def read_versioned_manifest(url: str, kind: str, version: int) -> tuple[dict[str, Any], int]:
+    """Returns what `read_manifest` does, and also the format version in which it was stored."""
     manifest = read_json(url)
     if not isinstance(manifest, dict) or manifest.pop("format", None) != f"wamkit-{kind}":
         raise CorruptFile(f"{url} is not a wamkit {kind} manifest")
@@ -247,4 +252,4 @@ def read_manifest(url: str, kind: str, version: int) -> dict[str, Any]:
         raise CorruptFile(f"{url} has no format_version; restore the file")
     if found > version:
         raise UserError(f"{url} has format version {found}, and this wamkit reads up to {version}; upgrade wamkit")
-    return manifest
+    return manifest, found

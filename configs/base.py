@@ -1,4 +1,4 @@
-"""The base class and field types of all settings and stored records."""
+"""The base classes and field types of all settings and stored records."""
 
 from typing import Annotated, Any, TypeVar
 
@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class Frozen(BaseModel):
+    """A pydantic model that cannot be changed, and that refuses unknown keys and numbers that are not finite."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @field_validator("*", mode="wrap")
@@ -26,6 +28,12 @@ class Frozen(BaseModel):
         if isinstance(value, bool) and not isinstance(parsed, bool):
             raise ValueError(f"{field.field_name} takes a number, not {str(value).lower()}")
         return parsed
+
+
+class Described(Frozen):
+    """Settings that a user types. The string under each field is its description, which `wam settings` prints."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
 
 
 def _as_list(value: Any) -> Any:

@@ -5,22 +5,24 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from wamkit.configs.base import Frozen
+from wamkit.configs.base import Described
 from wamkit.configs.errors import UserError
-from wamkit.configs.load import read_yaml, validate
+from wamkit.configs.files import read_yaml
+from wamkit.configs.load import validate
 from wamkit.configs.settings import LaunchSettings
 
 # A line break would end an #SBATCH line, and the rest would be run as a command.
 Line = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
-# Those that requeueing, the chain or the number of ranks depend on.
-OWN_OPTIONS = {
+# wamkit sets these sbatch options itself, since requeueing, the chain or the number of ranks depend on them.
+_RESERVED_OPTIONS = {
     *("account", "array", "cpus-per-gpu", "cpus-per-task", "dependency", "error", "kill-on-invalid-dep", "mem"),
     *("no-requeue", "nodes", "ntasks", "ntasks-per-gpu", "ntasks-per-node", "open-mode", "output", "partition"),
     *("signal", "test-only", "time", "wait", "wrap"),
 }
-# Of those, what CPU jobs may have of their own.
-CPU_OPTIONS = {"account", "cpus-per-task", "mem", "time"}
-GPU_OPTIONS = ("gpus-per-node", "gpus-per-task", "gpus")  # beside `gres`
+# Jobs without a GPU may still set these in `cpu_sbatch`.
+_CPU_JOB_OPTIONS = {"account", "cpus-per-task", "mem", "time"}
+# These options ask for GPUs, as `gres` also can.
+GPU_OPTIONS = ("gpus-per-node", "gpus-per-task", "gpus")
 
 Options = dict[str, bool | str]
 
@@ -30,7 +32,7 @@ def _as_lines(value: Any) -> Any:
 
 
 def _as_options(value: Any) -> Any:
-    """A number is an option's value; pydantic would take 1 and 0 for a flag that is on or off."""
+    """Turns numbers into text, since pydantic would take 1 and 0 for a flag that is on or off."""
     if not isinstance(value, dict):
         return value
     return {str(name).replace("_", "-"): str(item) if _is_number(item) else item for name, item in value.items()}
@@ -47,56 +49,109 @@ SbatchOptions = Annotated[dict[OptionName, bool | Line], BeforeValidator(_as_opt
 class GpuRequest(NamedTuple):
     """How the cluster file asks for the training job's GPUs."""
 
-    option: str  # of sbatch
+    option: str  # the sbatch option that asks for them
     type: str | None
     gpus: int
     other_gres: tuple[str, ...] = ()
 
 
-class Cluster(Frozen):
+class Cluster(Described):
+    """The cluster file, which `--cluster FILE` names. It says how to ask Slurm for nodes."""
+
     partition: Line | None = None
-    cpu_partition: Line | None = None  # for the jobs that need no GPU; left unset, it is `partition`
+    """The partition for all jobs. If it is unset, Slurm's default is used."""
+
+    cpu_partition: Line | None = None
+    """The partition for the jobs that need no GPU. If it is unset, they go to `partition`."""
+
     account: Line | None = None
+    """The account that the jobs are charged to. If it is unset, Slurm's default is used."""
+
     nodes: PositiveInt = 1
-    gpus: NonNegativeInt = 8  # on each node
-    gpu_type: Line | None = None  # Slurm's name for them, such as h100
-    cpus: PositiveInt | None = None  # on each node; left unset, 8 for each GPU
-    memory: Line | None = None  # on each node, as sbatch takes it
-    small_memory: Line | None = "48G"  # for each prepare, export or publish job
+    """The number of nodes of the training job."""
+
+    gpus: NonNegativeInt = 8
+    """The number of GPUs on each training node. With 0, `launch.processes` ranks run on the CPUs of each node."""
+
+    gpu_type: Line | None = None
+    """Slurm's name for the type of GPU, such as `h100`. If it is unset, any type will do."""
+
+    cpus: PositiveInt | None = None
+    """The number of CPUs on each training node. If it is unset, there are 8 for each GPU."""
+
+    memory: Line | None = None
+    """The host memory of each training node, in a form that sbatch takes, such as `500G`. `wam plan` tells how much
+    saving a checkpoint needs. If it is unset, Slurm's default is used.
+    """
+
+    small_memory: Line | None = "48G"
+    """The host memory of each job other than training. With `null`, it is left to Slurm, or to `mem-per-cpu` in
+    `sbatch`.
+    """
+
     time: str = "24:00:00"
-    # How long before the time limit a job is told to save.
+    """The time limit of each job, in any form that sbatch takes. A job that reaches it saves and requeues itself."""
+
     warning_minutes: PositiveFloat = 10
+    """How many minutes before the time limit a job is told to save. Allow time to write a checkpoint, which is 72 GB
+    for the full model.
+    """
+
     setup: Annotated[tuple[str, ...], BeforeValidator(_as_lines)] = ()
-    sbatch: SbatchOptions = {}  # noqa: RUF012 (pydantic copies it)
-    cpu_sbatch: SbatchOptions = {}  # noqa: RUF012 (for the jobs that need no GPU, on top of `sbatch`)
-    # How many times in a row a job is requeued because its store was away, before it fails.
+    """Shell lines that run before each job, such as `module load cuda`. Keep keys and tokens out of them."""
+
+    sbatch: SbatchOptions = {}  # noqa: RUF012
+    """More sbatch options, by name; `true` is a flag with no value. Each option goes to the jobs that it suits
+    (docs/slurm.md).
+    """
+
+    cpu_sbatch: SbatchOptions = {}  # noqa: RUF012
+    """The sbatch options for the jobs that need no GPU, on top of `sbatch`. They may include `account`, `time`,
+    `cpus-per-task` and `mem`. If your site demands a `qos` of every job, repeat it here.
+    """
+
     outage_requeues: NonNegativeInt = 10
-    # Compute nodes have no internet: all downloads must be in the cache before a job is queued.
+    """How many times in a row a job is requeued because its storage cannot be reached, before it fails."""
+
     offline: bool = False
-    prepare_jobs: PositiveInt = 8  # of one GPU each
-    # For job scripts, logs and the copy of the code. Compute nodes must see it.
+    """Whether the compute nodes lack internet access. If so, `wam fetch` must download everything before a job is
+    queued.
+    """
+
+    prepare_jobs: PositiveInt = 8
+    """The number of jobs in the array that prepares data. Each has one GPU."""
+
     jobs_dir: Line = "runs/jobs"
+    """The folder for job scripts, logs and the copy of the code. The compute nodes must be able to see it."""
 
     @property
     def minutes(self) -> float:
+        """The time limit in minutes."""
         return _seconds(self.time) / 60
 
     @property
     def gpu_request(self) -> GpuRequest:
-        gres = str(self.sbatch.get("gres") or "").split(",")
-        others = tuple(item for item in gres if item and item.partition(":")[0] != "gpu")
-        asked = [(name, str(self.sbatch[name])) for name in GPU_OPTIONS if self.sbatch.get(name)]
-        asked += [("gres", item.partition(":")[2]) for item in gres if item.partition(":")[0] == "gpu"]
-        if len(asked) > 1:
+        """How the training job asks for its GPUs: as an option in `sbatch` does, or else by `gpus-per-node`."""
+        requests = [(name, str(self.sbatch[name])) for name in GPU_OPTIONS if self.sbatch.get(name)]
+        other_gres = []
+        for item in str(self.sbatch.get("gres") or "").split(","):
+            resource, _, amount = item.partition(":")
+            if resource == "gpu":
+                requests.append(("gres", amount))
+            elif item:
+                other_gres.append(item)
+        if len(requests) > 1:
             raise ValueError("sbatch asks for GPUs twice; `gpus` and `gpu_type` are enough on most clusters")
-        option, text = asked[0] if asked else ("gpus-per-node", str(self.gpus))
-        kind, _, count = text.rpartition(":")
-        if not count.isdigit():  # as in gpu:h100, which is one
-            kind, count = text, "1"
-        return GpuRequest(option, kind or self.gpu_type, int(count), others)
+        option, amount = requests[0] if requests else ("gpus-per-node", str(self.gpus))
+        gpu_type, _, count = amount.rpartition(":")
+        if not count.isdigit():
+            # A type with no count, as in gpu:h100, means one GPU.
+            gpu_type = amount
+            count = "1"
+        return GpuRequest(option, gpu_type or self.gpu_type, int(count), tuple(other_gres))
 
     def processes(self, launch: LaunchSettings) -> int:
-        """On each node."""
+        """Returns the number of ranks on each node, and refuses `launch` settings that contradict this file."""
         if launch.device == ("cpu" if self.gpus else "cuda"):
             raise UserError(f"launch.device={launch.device}, but the cluster file has gpus: {self.gpus}; change one")
         if self.gpus and launch.processes not in (None, self.gpus):
@@ -105,35 +160,47 @@ class Cluster(Frozen):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for time in (self.time, str(self.cpu_sbatch.get("time", self.time))):
-            if (minutes := _seconds(time) / 60) <= self.warning_minutes:
-                raise ValueError(
-                    f"time: {time} is {minutes:g} minutes, no more than warning_minutes: "
-                    f"{self.warning_minutes:g}; write hours as 24:00:00"
-                )
-        if taken := sorted(OWN_OPTIONS & (self.sbatch.keys() | (self.cpu_sbatch.keys() - CPU_OPTIONS))):
-            raise ValueError(f"sbatch: {taken[0]} is set by wamkit, from this file's own keys; remove it")
-        if self.memory and (other := sorted(self.sbatch.keys() & {"mem-per-cpu", "mem-per-gpu"})):
-            raise ValueError(f"Slurm takes only one of `memory` and sbatch's {other[0]}; remove one")
-        if not all(isinstance(options.get("requeue", True), bool) for options in (self.sbatch, self.cpu_sbatch)):
-            raise ValueError("sbatch: requeue is true or false")
+        self._check_time(self.time)
+        self._check_time(str(self.cpu_sbatch.get("time", self.time)))
+        self._check_options()
         self._check_gpus()
         return self
 
-    def _check_gpus(self) -> None:
-        asked = self.gpu_request
-        if asked.gpus != self.gpus * (self.nodes if asked.option == "gpus" else 1):
+    def _check_time(self, time: str) -> None:
+        minutes = _seconds(time) / 60
+        if minutes <= self.warning_minutes:
             raise ValueError(
-                f"sbatch's {asked.option} asks for {asked.gpus} GPUs, but `gpus` is {self.gpus} a node; change one"
+                f"time: {time} is {minutes:g} minutes, no more than warning_minutes: "
+                f"{self.warning_minutes:g}; write hours as 24:00:00"
             )
-        if self.gpu_type and (asked.type != self.gpu_type or not self.gpus):
-            rival = f"sbatch's {asked.option} names {asked.type}" if self.gpus else "`gpus` is 0"
-            raise ValueError(f"gpu_type is {self.gpu_type}, but {rival}; change one")
+
+    def _check_options(self) -> None:
+        options = self.sbatch.keys() | (self.cpu_sbatch.keys() - _CPU_JOB_OPTIONS)
+        if reserved := sorted(options & _RESERVED_OPTIONS):
+            raise ValueError(f"sbatch: {reserved[0]} is set by wamkit, from this file's own keys; remove it")
+        memory_options = sorted(self.sbatch.keys() & {"mem-per-cpu", "mem-per-gpu"})
+        if self.memory and memory_options:
+            raise ValueError(f"Slurm takes only one of `memory` and sbatch's {memory_options[0]}; remove one")
+        if not all(isinstance(sbatch.get("requeue", True), bool) for sbatch in (self.sbatch, self.cpu_sbatch)):
+            raise ValueError("sbatch: requeue is true or false")
+
+    def _check_gpus(self) -> None:
+        request = self.gpu_request
+        # The option `gpus` counts those of the whole job, and the others count those of one node.
+        expected = self.gpus * self.nodes if request.option == "gpus" else self.gpus
+        if request.gpus != expected:
+            raise ValueError(
+                f"sbatch's {request.option} asks for {request.gpus} GPUs, but `gpus` is {self.gpus} a node; change one"
+            )
+        if self.gpu_type and (request.type != self.gpu_type or not self.gpus):
+            conflict = f"sbatch's {request.option} names {request.type}" if self.gpus else "`gpus` is 0"
+            raise ValueError(f"gpu_type is {self.gpu_type}, but {conflict}; change one")
 
 
 def _seconds(text: str) -> int:
-    """Of a time as Slurm writes it: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
-    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text.strip())):
+    """Returns the seconds in a time as Slurm writes it: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text.strip())
+    if not match:
         raise ValueError(f"time: {text} is not a Slurm time, such as 90, 24:00:00 or 2-00:00:00")
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
@@ -141,6 +208,7 @@ def _seconds(text: str) -> int:
 
 
 def load_cluster(url: str) -> Cluster:
-    # null means the default, except where none at all is a choice.
+    """Reads and checks the cluster file at `url`."""
+    # null means the default, except for `small_memory`, where it leaves the choice to Slurm.
     values = {str(key): value for key, value in read_yaml(url).items() if value is not None or key == "small_memory"}
     return validate(Cluster, values, url)

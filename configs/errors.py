@@ -5,26 +5,29 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """A mistake in settings or data. The command line prints the message alone, so it names cause and remedy."""
+    """A mistake in the settings or the data, which the user can mend.
+
+    The command line prints the message with no traceback, so the message names both the cause and the remedy.
+    """
 
 
 class CorruptFile(UserError):
-    """A stored file was read, and is not what was written."""
+    """A stored file could be read, but its content is not what was written."""
 
 
 class StorageError(OSError):
-    """A store failed, which says nothing about what it holds. So this is no UserError, and never means "absent"."""
+    """A file system or bucket failed. That says nothing about its content, so it never means that a file is absent."""
 
     def __str__(self) -> str:
         return str(self.strerror)
 
 
 class StoreUnavailable(StorageError):
-    """The failure may pass. The command line exits with status 75, on which a Slurm job is requeued."""
+    """A store failed in a way that may pass. The command line exits with status 75, and a Slurm job is requeued."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown `word`: its nearest right spelling, or else what there is."""
+    """Returns the end of a message about an unknown `word`: the nearest of `choices`, or else a list of them."""
     by_lower = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(word.lower(), by_lower, n=1):
         return f"did you mean {by_lower[nearest[0]]}?"
@@ -32,7 +35,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def format_list(items: Iterable[object], most: int = 8) -> str:
-    """A list for a message, cut short when it is long."""
+    """Returns `items` joined by commas for a message. Those after the first `most` are only counted."""
     words = [str(item) for item in items]
     more = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more

@@ -4,41 +4,68 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from wamkit.configs.base import CommaList, Frozen
+from wamkit.configs.base import CommaList, Described
 from wamkit.configs.spec import HORIZON
 
 PAPER_SEED = 42
-# `paper-like` has the seed, replanning and instructions of `paper`, with wamkit's own noise and any MuJoCo.
 EvalProtocol = Literal["default", "paper", "paper-like"]
+# These options say how episodes are run, and change no result.
 EXECUTION_OPTIONS = ("workers", "timeout", "jobs", "videos")
 
 
-class EvalSettings(Frozen):
-    # Which episodes run; each benchmark has its own defaults. They do not change what happens in an episode.
+class EvalSettings(Described):
+    """The options of `wam eval`: which episodes are played, what happens in each, and how they are run."""
+
     tasks: CommaList[str] = ()
+    """The tasks to play, or `all`. In LIBERO, the name of a suite stands for all of its tasks. Each benchmark has its
+    own default.
+    """
+
     groups: CommaList[str] = ()
+    """The groups of episodes to play, such as kinds of perturbation, or `all`. Each benchmark has its own default."""
+
     trials: Annotated[int, Field(ge=1, le=10_000)] | None = None
-    # What happens in one.
+    """The number of episodes of each task in each group. Each benchmark has its own default."""
+
     protocol: EvalProtocol = "default"
+    """With `paper`, the seed, noise, replanning, instructions and MuJoCo version are those of Simple-WAM's evaluation.
+    `paper-like` has its seed, replanning and instructions, with wamkit's own noise and any MuJoCo.
+    """
+
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """The seed of the scenes and of the policy's noise."""
+
     replan: Annotated[int, Field(ge=1, le=HORIZON)] = 10
+    """The number of actions of each chunk that are executed before the policy is asked again."""
+
     max_steps: PositiveInt | None = None
-    # How they run.
+    """If it is set, episodes end after this many steps, which may not be more than the benchmark's own limit."""
+
     workers: Annotated[int, Field(ge=1, le=256)] | None = None
+    """The number of simulators that run at once. If it is unset, there is one for each core, up to 8."""
+
     timeout: PositiveFloat = 600
+    """The number of seconds after which a silent simulator or policy is taken to have hung."""
+
     jobs: PositiveInt = 8
+    """The number of jobs in the Slurm array, when the evaluation is queued with `--cluster`."""
+
     videos: Annotated[int, Field(ge=0, le=10_000)] = 0
+    """The number of episodes for which what the policy saw is kept as an MP4 file."""
 
     @property
     def follows_paper(self) -> bool:
+        """Whether the protocol is `paper` or `paper-like`."""
         return self.protocol != "default"
 
     @property
     def rules(self) -> dict[str, object]:
+        """The options that decide what happens in an episode. Episodes can be pooled only if these agree."""
         return self.model_dump(include={"protocol", "replan", "max_steps"}) | {"seed": self.first_seed}
 
     @property
     def first_seed(self) -> int:
+        """The seed in effect, which the paper's protocols fix."""
         return PAPER_SEED if self.follows_paper else self.seed
 
     @model_validator(mode="after")

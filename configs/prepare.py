@@ -6,59 +6,126 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_serializer, model_validator
 
-from wamkit.configs.base import CommaList, Frozen, Text
+from wamkit.configs.base import CommaList, Described, Text
 from wamkit.configs.model import WAN
-from wamkit.configs.spec import PATCH, SPACE_FACTOR, Tile
+from wamkit.configs.spec import PATCH, SPACE_FACTOR, Tile, image_size_of
 
 PROMPT = "A video recorded from a robot's point of view executing the following instruction: {task}"
-NONE = "none"  # in place of a camera or column: there is none
+NONE = "none"  # It stands in place of a camera or a column, to say that there is none.
 MAX_SIDE = 4096
 
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 
 
-class SourceSettings(Frozen):
-    """How a source is read. They are set for all sources under `prepare`, or for some under `prepare.sources`."""
+class SourceSettings(Described):
+    """How a source is read. Set these for all sources under `prepare`, or for some under `prepare.sources`."""
 
     name: Text | None = None
+    """The name by which splits and weights refer to the source. If it is unset, the source is named after its folder.
+    """
+
     reader: Text | None = None
-    # The source's cameras to use, in the order of the tiles.
+    """The reader of the source's format: a registered name, or `module:Name` for a class of your own
+    (docs/extending.md). If it is unset, the format is recognised from the source's files.
+    """
+
     cameras: CommaList[str] | None = None
-    # The columns that are joined into the action and into the state.
+    """The source's cameras to use, in the order of the tiles; `none` leaves a tile grey. If it is unset, cameras are
+    matched to the tiles by name.
+    """
+
     action: CommaList[str] | None = None
+    """The columns that are joined, in order, into the action; `none` uses the source as video without actions. If it is
+    unset, the format's usual columns are used.
+    """
+
     state: CommaList[str] | None = None
-    # What each of their values is called, in the source's order, in place of the source's own names.
+    """The columns that are joined, in order, into the state; `none` means that there is no state. If it is unset, the
+    format's usual columns are used.
+    """
+
     action_names: CommaList[Text] | None = None
+    """The name of each action value, in the source's order. These replace any names that the source has."""
+
     state_names: CommaList[Text] | None = None
-    # Accept values that look like a glitch, or like other units than the other sources'.
+    """The name of each state value, in the source's order. These replace any names that the source has."""
+
     trust_values: bool = False
-    # For episodes that have none of their own.
+    """Whether to accept action or state values that look like a glitch, or that seem to be in other units than the
+    other sources'.
+    """
+
     instruction: str | None = None
+    """The instruction for episodes that have none of their own."""
+
     task: Text | None = None
-    # Of files that state none, and of the shards when there are only clips.
+    """The task of the source's episodes, by which few-shot and held-out splits group them. If it is unset, it is the
+    file's own task, or else each episode's first instruction.
+    """
+
     fps: PositiveFloat | None = None
-    stride: PositiveInt = 1  # frames from one window's start to the next
-    clip_camera: Text | None = None  # the tile that plain videos fill; the first if unset
+    """The frame rate of files that do not state one, and of the shards when all sources are plain videos. Demos are
+    never resampled.
+    """
+
+    stride: PositiveInt = 1
+    """The number of frames from the start of one window to the start of the next."""
+
+    clip_camera: Text | None = None
+    """The camera whose tile plain videos fill. If it is unset, they fill the first tile."""
+
     swap_red_blue: bool = False
-    # Height and width to which frames are resized before they are resized to their tile, as in Fast-WAM's training.
+    """Whether to exchange the red and blue channels, for a recorder that stored BGR images."""
+
     resize_first: Annotated[CommaList[Side], Field(min_length=2, max_length=2)] | None = None
-    # How a LeRobot video's frames meet the rows. `strict` wants their number and rate to agree.
+    """A height and a width to which frames are resized before they are resized to their tile, as in Fast-WAM's training
+    on RoboTwin. A policy always resizes only once.
+    """
+
     match_frames: Literal["strict", "order", "timestamp"] = "strict"
+    """How the frames of a LeRobot video are matched to its rows. `strict` and `order` give row i frame i, and need as
+    many frames as rows; `strict` also needs their rates to agree. `timestamp` gives each row the frame nearest to its
+    time.
+    """
 
 
 class PrepareSettings(SourceSettings):
-    # `tiny`, a Hub name, or a local folder with `vae`, `text_encoder` and `tokenizer`.
+    """How `wam prepare` turns sources into shards."""
+
     encoders: Text = WAN
-    # Without `tiles`, the cameras go side by side, each at `tile_height` × `tile_width`.
+    """The frozen video and text encoders: `tiny`, a Hub name, or a local folder that holds `vae`, `text_encoder` and
+    `tokenizer`.
+    """
+
     tiles: tuple[Tile, ...] | None = None
+    """Where each camera goes in the one image that the model sees. Each tile has a `camera`, a `height` and a `width`,
+    and may have a `top` and a `left`, in pixels. If it is unset, the cameras of the first demos go side by side.
+    """
+
     tile_height: PositiveInt = 224
+    """The height of each camera's tile when `prepare.tiles` is unset, in pixels. It must be a multiple of 32."""
+
     tile_width: PositiveInt = 224
+    """The width of each camera's tile when `prepare.tiles` is unset, in pixels. It must be a multiple of 32."""
+
     prompt: str = PROMPT
+    """The text that the text encoder reads, in which `{task}` stands for the episode's instruction."""
+
     text_len: PositiveInt = 128
-    # By a source's name or URL, or by a folder above it.
-    sources: dict[str, SourceSettings] = {}  # noqa: RUF012 (pydantic copies it)
+    """The most tokens that a prompt may have. Longer prompts are cut, and counted in the summary."""
+
+    sources: dict[str, SourceSettings] = {}  # noqa: RUF012
+    """Settings for some sources only, by a source's name, its URL or a folder above it, as in `{clips: {stride: 4}}`.
+    Each takes the keys from `prepare.name` to `prepare.match_frames`.
+    """
+
     skip_broken: bool = False
-    part_windows: PositiveInt = 1024  # a part is what one process does at a time, and what a kill loses
+    """Whether to leave out broken episodes and list them in the manifest. Otherwise a broken episode stops the job."""
+
+    part_windows: PositiveInt = 1024
+    """The number of windows in a part. A process encodes one part at a time, so a killed process loses at most that
+    much work.
+    """
 
     def tiles_for(self, cameras: Sequence[str]) -> tuple[Tile, ...]:
         """Returns `tiles` if they are set, and otherwise one tile for each of `cameras`, side by side."""
@@ -70,8 +137,8 @@ class PrepareSettings(SourceSettings):
         )
 
     @field_serializer("sources")
-    def _only_what_was_set(self, sources: dict[str, SourceSettings]) -> dict[str, Any]:
-        # Saved and read again, a default would count as set, and override the value for all sources.
+    def _dump_only_set_fields(self, sources: dict[str, SourceSettings]) -> dict[str, Any]:
+        # A default that was saved and read again would count as set, and would override the value for all sources.
         return {key: value.model_dump(exclude_unset=True) for key, value in sources.items()}
 
     @model_validator(mode="after")
@@ -80,16 +147,18 @@ class PrepareSettings(SourceSettings):
             raise ValueError("prepare.prompt must hold {task}, which stands for the instruction")
         if self.tiles == ():
             raise ValueError("prepare.tiles is empty; list the tiles, or set it to null")
-        tiles = self.tiles_for(["any camera"])
-        height, width = max(t.top + t.height for t in tiles), max(t.left + t.width for t in tiles)
-        token = SPACE_FACTOR * PATCH
-        if height % token or width % token or max(height, width) > MAX_SIDE:
-            keys = "prepare.tiles" if self.tiles else "prepare.tile_height and prepare.tile_width"
-            raise ValueError(f"{keys} give {height}×{width} pixels; use multiples of {token}, up to {MAX_SIDE}")
-        for a, b in combinations(tiles, 2):
-            beside = a.left >= b.left + b.width or b.left >= a.left + a.width
-            if a.camera == b.camera or not (beside or a.top >= b.top + b.height or b.top >= a.top + a.height):
-                raise ValueError(
-                    f"prepare.tiles: {a.camera} and {b.camera} overlap or share a name; set `top` and `left`"
-                )
+        self._check_tiles()
         return self
+
+    def _check_tiles(self) -> None:
+        tiles = self.tiles_for(["any camera"])
+        height, width = image_size_of(tiles)
+        token_side = SPACE_FACTOR * PATCH
+        if height % token_side or width % token_side or max(height, width) > MAX_SIDE:
+            keys = "prepare.tiles" if self.tiles else "prepare.tile_height and prepare.tile_width"
+            raise ValueError(f"{keys} give {height}×{width} pixels; use multiples of {token_side}, up to {MAX_SIDE}")
+        for first, second in combinations(tiles, 2):
+            if first.camera == second.camera or first.overlaps(second):
+                raise ValueError(
+                    f"prepare.tiles: {first.camera} and {second.camera} overlap or share a name; set `top` and `left`"
+                )

@@ -4,28 +4,53 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from wamkit.configs.base import CommaList, Frozen, Text
+from wamkit.configs.base import CommaList, Described, Text
 
-API_KEY = "WAM_API_KEY"  # in the environment, since other users of a machine can read a command line
+# The key is read from the environment, since other users of a machine can read a command line.
+API_KEY = "WAM_API_KEY"
 
 Preset = Literal["plain", "libero", "aloha"]
 
 
-class ServeSettings(Frozen):
+class ServeSettings(Described):
+    """The options of `wam serve`: where it listens, which client it expects, and its limits."""
+
     host: Text = "127.0.0.1"
+    """The address to listen on. Any address but a loopback one needs `WAM_API_KEY` in the environment."""
+
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    """The port to listen on. With 0, a free port is chosen."""
+
     preset: Text = "plain"
-    # For requests that have none.
+    """The conventions of the robot's client: `plain`, `libero`, `aloha`, another registered name, or `module:Name` for
+    a class of your own (docs/extending.md).
+    """
+
     prompt: str | None = None
+    """The instruction for requests that have none."""
+
     seed: NonNegativeInt | None = None
-    # What the client calls the model's cameras, in their order.
+    """The seed of the noise for requests that have none. If it is unset, each such request gets new noise."""
+
     cameras: CommaList[str] | None = None
-    # Of an ALOHA: its frames before the client pads them, and the arm pose in which the stock recorder starts a demo.
+    """The client's names for the model's cameras, in the model's order."""
+
     camera_size: tuple[PositiveInt, PositiveInt] = (480, 640)
+    """The height and width of an ALOHA's frames before the client pads them."""
+
     reset_pose: tuple[float, ...] = (0, -0.96, 1.16, 0, -0.3, 0)
+    """The six joint angles at which an ALOHA arm starts. The default is where the stock recorder starts a demo."""
+
     max_batch: Annotated[int, Field(ge=1, le=256)] = 8
+    """The most requests that the model answers together."""
+
     max_clients: PositiveInt = 256
-    max_message_mb: PositiveInt = 32  # five 1080p frames
+    """The most connections that may be open at once."""
+
+    max_message_mb: PositiveInt = 32
+    """The size of the largest request, in megabytes; the default holds five 1080p frames. A larger request closes its
+    connection.
+    """
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,96 +1,110 @@
 """All settings of a run. The defaults are the paper's; presets and overrides change them."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from wamkit.configs.base import CommaList, Frozen, Proportion, Text
+from wamkit.configs.base import Described, Frozen, Text
 from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.model import ModelSettings
 from wamkit.configs.prepare import PrepareSettings
-
-Beta = Annotated[float, Field(ge=0, lt=1)]
-# `auto` is PyTorch's choice among its fused kernels, the next two are among those, and the last is a package.
-AttentionBackend = Literal["auto", "cudnn", "flash", "flash-attn"]
+from wamkit.configs.train import AttentionBackend as AttentionBackend
+from wamkit.configs.train import TrainSettings
 
 
-class RunSettings(Frozen):
+class RunSettings(Described):
+    """Where a run is stored, and its seed."""
+
     dir: Text | None = None
+    """The folder or URL for the run's checkpoints and metrics. If it already holds the run, training resumes."""
+
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """The seed of the shuffle, the noise and any random weights."""
 
 
-class TrainSettings(Frozen):
-    steps: PositiveInt | None = None
-    epochs: PositiveFloat | None = 10
-    global_batch: PositiveInt = 128
-    # Left unset, it is the largest that divides a rank's share of the batch, up to `max_micro_batch`.
-    micro_batch: PositiveInt | None = None
-    max_micro_batch: PositiveInt = 16
-    # Action noises for each sample, which share its video pass.
-    action_draws: Annotated[int, Field(ge=1, le=64)] = 1
-    precision: Literal["fp32", "bf16", "fp8"] = "bf16"
-    lr: PositiveFloat = 1e-4
-    beta1: Beta = 0.9
-    beta2: Beta = 0.95
-    weight_decay: NonNegativeFloat = 0.01
-    warmup_share: Proportion = 0.05
-    final_lr_share: Proportion = 0.01
-    clip: PositiveFloat = 1.0
-    activation_checkpointing: bool = False
-    compile: bool | None = None  # left unset, blocks are compiled on a GPU only
-    attention: AttentionBackend = "auto"
-    objective: Text = "flow"
-    objective_args: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
-    callbacks: CommaList[Text] = ()
+class ParallelSettings(Described):
+    """How the model is spread over the GPUs. The layout changes memory and speed, but not what is learned."""
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if (self.steps is None) == (self.epochs is None):
-            raise ValueError("give one of train.steps and train.epochs")
-        if self.attention != "auto" and self.precision == "fp32":
-            raise ValueError(f"train.attention={self.attention} has no float32 kernels; use auto, or bf16")
-        return self
-
-    @property
-    def weights(self) -> Literal["fp32", "bf16"]:
-        """The type of the working weights and activations. FP8 is only inside matrix products."""
-        return "fp32" if self.precision == "fp32" else "bf16"
-
-
-class ParallelSettings(Frozen):
     zero: Annotated[int, Field(ge=0, le=3)] = 2
+    """DeepSpeed's ZeRO stage. Stage 1 splits the optimizer's state among the ranks, 2 also the gradients, and 3 also
+    the weights. Stage 0 splits nothing, and is only for `fp32`.
+    """
+
     tensor: PositiveInt = 1
-    offload: bool = False  # the optimizer's state and step, to the CPU
-    bucket: PositiveInt = 200_000_000  # values reduced or gathered at once
-    # A rank that makes no progress for this long is taken as hung.
+    """The number of ranks that split each layer's heads and feed-forward width (tensor parallelism). It is 1, 2, 4 or 8
+    for the full model.
+    """
+
+    offload: bool = False
+    """Whether the optimizer keeps its state in host memory and takes its step on the CPU."""
+
+    bucket: PositiveInt = 200_000_000
+    """The number of values that ZeRO reduces or gathers at once. A smaller bucket takes less GPU memory."""
+
     timeout_minutes: PositiveFloat = 30
+    """A rank that makes no progress for this many minutes is taken to have hung, and ends the job. Start-up gets 30
+    minutes more.
+    """
 
 
-class LaunchSettings(Frozen):
-    # On this machine, or on each node. Left unset, it is one for each GPU, or 1.
+class LaunchSettings(Described):
+    """The processes that prepare or train."""
+
     processes: PositiveInt | None = None
+    """The number of processes on this machine, or on each node of a cluster. If it is unset, there is one for each GPU,
+    or one on the CPU.
+    """
+
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the work runs. `auto` uses the GPUs if there are any."""
 
 
-class CheckpointSettings(Frozen):
+class CheckpointSettings(Described):
+    """How often a run is saved, and how many checkpoints stay."""
+
     every: PositiveInt = 2000
+    """The number of steps between checkpoints. The last step is always saved."""
+
     keep: PositiveInt = 3
+    """The number of checkpoints to keep. An older one is removed only after a newer one is complete."""
 
 
-class ValidationSettings(Frozen):
-    every: NonNegativeInt = 1000  # 0: only when training ends
+class ValidationSettings(Described):
+    """How often the model is checked during training, and on how much data."""
+
+    every: NonNegativeInt = 1000
+    """The number of steps between validations. There is always one when training ends, and with 0 that is the only one.
+    """
+
     windows: PositiveInt = 256
+    """The most windows that a validation checks. They come from the episodes that `data.validation_share` sets aside,
+    or from training demos if it sets none aside.
+    """
 
 
-class WandbSettings(Frozen):
+class WandbSettings(Described):
+    """Logging to Weights & Biases."""
+
     mode: Literal["disabled", "offline", "online"] = "disabled"
+    """Whether metrics also go to Weights & Biases: at once (`online`), or into files that you sync later (`offline`).
+    """
+
     project: Text = "wamkit"
+    """The Weights & Biases project."""
+
     entity: Text | None = None
+    """The Weights & Biases team or user. If it is unset, your account's default is used."""
 
 
 class Settings(Frozen):
+    """All settings of a run, in sections: `settings.train.lr` is the key `train.lr`.
+
+    Make them with `load_settings`, and change them with `replace`. `wam settings` describes every key.
+    """
+
     prepare: PrepareSettings = PrepareSettings()
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
@@ -128,13 +142,7 @@ class Settings(Frozen):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        sizes = {"heads": self.model.heads, "ffn": self.model.ffn, "action_ffn": self.model.action_ffn}
-        for name, size in sizes.items():
-            if size % self.parallel.tensor:
-                fits = [n for n in range(1, self.model.heads + 1) if not any(s % n for s in sizes.values())]
-                raise ValueError(
-                    f"parallel.tensor={self.parallel.tensor} does not divide model.{name}={size}; use {format_list(fits)}"
-                )
+        self._check_tensor_parallel()
         if self.parallel.zero == 0 and (self.parallel.offload or self.train.precision != "fp32"):
             raise ValueError("parallel.zero=0 has neither offload nor float32 master weights; use 1, 2 or 3")
         if self.model.lora_rank and self.model.init is None:
@@ -146,6 +154,15 @@ class Settings(Frozen):
         if self.train.precision == "fp8":
             self._check_fp8()
         return self
+
+    def _check_tensor_parallel(self) -> None:
+        ranks = self.parallel.tensor
+        sizes = {"heads": self.model.heads, "ffn": self.model.ffn, "action_ffn": self.model.action_ffn}
+        common = math.gcd(*sizes.values())
+        for name, size in sizes.items():
+            if size % ranks:
+                divisors = format_list(count for count in range(1, common + 1) if common % count == 0)
+                raise ValueError(f"parallel.tensor={ranks} does not divide model.{name}={size}; use {divisors}")
 
     def _check_fp8(self) -> None:
         model = self.model
@@ -160,10 +177,12 @@ class Settings(Frozen):
             )
 
     def compiles_on(self, device_type: str) -> bool:
+        """Returns whether training compiles the blocks on a device of that type, `cpu` or `cuda`."""
         model = self.model
         # ZeRO packs all weights end to end, and compiled GPU code takes every layer's to be aligned like the first's.
-        split = (size // self.parallel.tensor for size in (model.ffn, model.action_ffn, model.heads * model.head_dim))
-        is_aligned = not any(size % 8 for size in (model.width, model.action_width, *split))
+        split_sizes = (model.ffn, model.action_ffn, model.heads * model.head_dim)
+        rank_sizes = [size // self.parallel.tensor for size in split_sizes]
+        is_aligned = not any(size % 8 for size in (model.width, model.action_width, *rank_sizes))
         if self.train.compile is None:
             # Each rank compiles alone, and nothing makes the compiler keep two independent sums in the same order.
             return device_type == "cuda" and is_aligned and self.parallel.tensor == 1

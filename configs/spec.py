@@ -1,5 +1,6 @@
 """What travels with shards and weights, so that acting prepares its inputs exactly as training did."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -15,7 +16,7 @@ SPACE_FACTOR = 16  # pixels to a latent cell, along each side
 TIME_FACTOR = 4  # video frames to a latent frame, after the first
 LATENT_FRAMES = (WINDOW_FRAMES - 1) // TIME_FACTOR + 1
 PATCH = 2  # latent cells to a token, along each side
-# An action or state value whose range is less is constant. Stretching it would turn sensor noise into a signal.
+# An action or state value with a smaller range counts as constant. Stretching it would make sensor noise a signal.
 MIN_RANGE = 1e-4
 
 Normalization = Literal["minmax", "meanstd"]
@@ -30,16 +31,30 @@ class Tile(Frozen):
     top: NonNegativeInt = 0
     left: NonNegativeInt = 0
 
+    def overlaps(self, other: "Tile") -> bool:
+        """Returns whether this tile shares a pixel with `other`."""
+        shares_columns = self.left < other.left + other.width and other.left < self.left + self.width
+        shares_rows = self.top < other.top + other.height and other.top < self.top + self.height
+        return shares_columns and shares_rows
+
+
+def image_size_of(tiles: Sequence[Tile]) -> tuple[int, int]:
+    """Returns the height and width of the smallest image that holds all `tiles`."""
+    height = max(tile.top + tile.height for tile in tiles)
+    width = max(tile.left + tile.width for tile in tiles)
+    return height, width
+
 
 class Encoders(Frozen):
     """The frozen video and text encoders. `name` is `tiny` or a Hub name, never a local path."""
 
     name: str
-    # Of the weights; None where there are none, or where they are not known (an imported checkpoint).
+    # The hashes of the weights. They are None for encoders without weights, and unknown for an imported checkpoint.
     vae_hash: str | None = None
     text_hash: str | None = None
 
     def matches(self, other: "Encoders") -> bool:
+        """Returns whether `other` are the same encoders: by their hashes if both have them, or else by name."""
         if self.vae_hash and other.vae_hash:
             return (self.vae_hash, self.text_hash) == (other.vae_hash, other.text_hash)
         return self.name == other.name
@@ -56,30 +71,34 @@ class Inputs(Frozen):
     text_dim: PositiveInt
     action_dim: NonNegativeInt  # 0 when no source has actions
     state_dim: NonNegativeInt  # 0 when no source has a state
-    # What the sources call each value; empty where they do not say.
+    # The sources' name for each value. These are empty if the sources give no names.
     action_names: tuple[str, ...] = ()
     state_names: tuple[str, ...] = ()
 
     @property
     def image_size(self) -> tuple[int, int]:
-        return max(t.top + t.height for t in self.tiles), max(t.left + t.width for t in self.tiles)
+        """The height and width, in pixels, of the one image that holds all cameras."""
+        return image_size_of(self.tiles)
 
     @property
     def latent_size(self) -> tuple[int, int]:
+        """The height and width of that image's latent."""
         height, width = self.image_size
         return height // SPACE_FACTOR, width // SPACE_FACTOR
 
 
 class Statistics(Frozen):
-    """Of each value of the action or the state, in the robot's own units."""
+    """The range, mean and spread of each value of the action or the state, in the robot's own units."""
 
     min: tuple[float, ...]
     max: tuple[float, ...]
     mean: tuple[float, ...]
-    std: tuple[float, ...]  # what `meanstd` divides by, which rare values may have widened
+    std: tuple[float, ...]  # `meanstd` divides by this. It may have been widened to fit rare values.
 
 
 class Scaling(Frozen):
+    """How a model's actions and states are normalised, and the statistics that are used for it."""
+
     mode: Normalization
     action: Statistics
     state: Statistics
@@ -96,9 +115,10 @@ class ModelSpec(Frozen):
 
     @classmethod
     def unscaled(cls, architecture: Architecture, inputs: Inputs) -> "ModelSpec":
-        """For where only the sizes matter, and there is no data to take statistics from."""
-        action, state = (
-            Statistics(min=(-1,) * size, max=(1,) * size, mean=(0,) * size, std=(1,) * size)
-            for size in (inputs.action_dim, inputs.state_dim)
-        )
-        return cls(architecture=architecture, inputs=inputs, scaling=Scaling(mode="minmax", action=action, state=state))
+        """Returns a spec whose normalising changes nothing, for when only the sizes matter and there is no data."""
+        scaling = Scaling(mode="minmax", action=_identity(inputs.action_dim), state=_identity(inputs.state_dim))
+        return cls(architecture=architecture, inputs=inputs, scaling=scaling)
+
+
+def _identity(size: int) -> Statistics:
+    return Statistics(min=(-1,) * size, max=(1,) * size, mean=(0,) * size, std=(1,) * size)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from wamkit.configs.base import CommaList, Frozen, Proportion, Text
+from wamkit.configs.base import CommaList, Described, Proportion, Text
 from wamkit.configs.errors import UserError, suggest
 from wamkit.configs.evaluation import EvalSettings
 from wamkit.configs.files import (
@@ -24,14 +24,14 @@ from wamkit.configs.system import storage
 
 STUDIES = PRESETS / "studies"
 ParadigmName = Literal["latent", "explicit", "simple"]
-# These become the names of folders.
+# The names of splits and columns become the names of folders.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,59}$")]
-# `full:` with nothing after it is null to YAML.
+# YAML reads `full:` with nothing after it as null.
 Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
 
 
 def _as_splits(value: Any) -> Any:
-    """A column that adds no options may just name its split."""
+    """Lets a column that adds no options be just the name of its split."""
     return {value: None} if isinstance(value, str | int) else value
 
 
@@ -39,9 +39,12 @@ Column = Annotated[dict[Name, Options], Field(min_length=1), BeforeValidator(_as
 
 
 class StudyEval(EvalSettings):
-    """The options of one `wam eval`."""
+    """The options of one `wam eval` in a study."""
 
     benchmark: Text
+    """The benchmark: `metaworld`, `libero`, `libero-plus`, `robotwin`, another registered name, or `module:Name` for a
+    class of your own (docs/extending.md).
+    """
 
     @model_validator(mode="after")
     def _check_robotwin(self) -> Self:
@@ -51,49 +54,91 @@ class StudyEval(EvalSettings):
         return self
 
 
-class Recording(Frozen):
+class Recording(Described):
+    """The Meta-World demos that a study records for itself."""
+
     tasks: Annotated[CommaList[Text], Field(min_length=1)]
+    """The Meta-World tasks to record."""
+
     demos: PositiveInt
+    """The number of demos to record of each task."""
 
 
-class Ablations(Frozen):
-    """Each value is a row, on the first seed."""
+class Ablations(Described):
+    """The ablations of a study. Each value adds a row to the report, which uses the first seed only."""
 
     columns: Annotated[CommaList[Name], Field(min_length=1)]
-    video_steps: CommaList[PositiveInt] = ()  # of the explicit model, when it acts
-    p: CommaList[Proportion] = ()  # of a simple model
+    """The columns in which the ablations are scored."""
+
+    video_steps: CommaList[PositiveInt] = ()
+    """The numbers of video passes with which the explicit model is scored. These train nothing."""
+
+    p: CommaList[Proportion] = ()
+    """The values of `model.p` to try. Each trains a simple model."""
+
     future: CommaList[Literal["zeros", "queries"]] = ()
+    """The values of `model.future` to try. Each trains a simple model."""
 
 
-class Study(Frozen):
+class Study(Described):
+    """The study file, which `wam study` takes. It says which models are trained and how each is scored."""
+
     title: Text
+    """The title of the report. If you leave it out, it is the file's name."""
+
     config: Text = "tiny"
-    settings: Options = {}  # noqa: RUF012 (pydantic copies it)
-    record: Recording | None = None  # Meta-World demos to make, if no data is given
+    """The preset or settings file that every run starts from. A relative path starts from the study file's folder."""
+
+    settings: Options = {}  # noqa: RUF012
+    """Settings for every run, on top of `config`, as dotted keys or in sections."""
+
+    record: Recording | None = None
+    """The Meta-World demos to record when the command is given no data."""
+
     paradigms: Annotated[CommaList[ParadigmName], Field(min_length=1)] = ("latent", "explicit", "simple")
+    """The paradigms to compare. Each is trained on each split with each seed."""
+
     seeds: Annotated[CommaList[NonNegativeInt], Field(min_length=1, max_length=100)] = (0,)
+    """The seeds of the runs. A seed also draws the few-shot demos and, unless `eval` fixes them, the episodes."""
+
     splits: Annotated[dict[Name, Options], Field(min_length=1, max_length=100)]
+    """The splits to train on, by name, each with the settings that make it, as in `{full: {}, few:
+    {data.demos_per_task: 5}}`.
+    """
+
     eval: Options = {}  # noqa: RUF012
-    # A column pools its splits' models, each scored with these options on top of `eval`.
+    """The options of `wam eval` for every column, as in `{benchmark: metaworld, trials: 10}`."""
+
     columns: Annotated[dict[Name, Column], Field(min_length=1)]
+    """The columns of the report, by name. Each names one split, or maps several splits to their own options on top of
+    `eval`, and then pools their episodes.
+    """
+
     ablations: Ablations | None = None
-    # Success in percent, by paradigm and column, for where the paper's setting is the same.
+    """The ablations to run, if any."""
+
     paper: dict[ParadigmName, dict[Name, Annotated[float, Field(ge=0, le=100)]]] = {}  # noqa: RUF012
+    """Published success rates to show beside yours, in percent, by paradigm and column."""
 
     def test(self, column: str, split: str) -> StudyEval:
+        """Returns the options with which `column` scores the models of `split`."""
         return validate(StudyEval, self.eval | self.columns[column][split], f"eval with columns.{column}.{split}")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         for column, splits in self.columns.items():
             _require_known("split", list(splits), list(self.splits), f"columns.{column}")
-        if unused := [split for split in self.splits if not any(split in used for used in self.columns.values())]:
-            raise ValueError(f"no column scores the split {unused[0]}; add one, or remove the split")
-        _require_known("column", self.ablations.columns if self.ablations else (), list(self.columns), "ablations")
-        _require_known("column", [name for row in self.paper.values() for name in row], list(self.columns), "paper")
+        for split in self.splits:
+            if not any(split in splits for splits in self.columns.values()):
+                raise ValueError(f"no column scores the split {split}; add one, or remove the split")
+        if self.ablations:
+            _require_known("column", self.ablations.columns, list(self.columns), "ablations")
+        for scores in self.paper.values():
+            _require_known("column", list(scores), list(self.columns), "paper")
         lists = {"paradigms": self.paradigms, "seeds": self.seeds} | dict(self.ablations or {})
-        if repeated := [key for key, values in lists.items() if len(set(values)) < len(values)]:
-            raise ValueError(f"{repeated[0]} names a value twice")
+        for key, values in lists.items():
+            if len(set(values)) < len(values):
+                raise ValueError(f"{key} names a value twice")
         return self
 
 

@@ -14,8 +14,8 @@ from wamkit.configs.settings import Settings
 TAG = "tag:yaml.org,2002:"
 MAX_DEPTH = 20
 MAX_SIZE = 1 << 21  # in characters, with each alias written out
-NODE_SIZE = 16
-# The keys that only head other keys, in a settings, cluster or study file. They alone may have nothing under them.
+NODE_SIZE = 16  # what each node counts towards that, besides its text
+# Some keys of a settings, cluster or study file are only headings for other keys. They alone may be left blank.
 _SECTION = "|".join(Settings.model_fields)
 _HEADING = re.compile(
     rf"((settings|splits\.[^.]+)\.)?({_SECTION})|setup|sbatch|cpu_sbatch"
@@ -23,7 +23,7 @@ _HEADING = re.compile(
 )
 
 
-class _Typed:
+class _SpelledNumber:
     """A number that remembers its spelling. pydantic calls `str` on a number that is given for text."""
 
     text: str
@@ -32,20 +32,21 @@ class _Typed:
         return self.text
 
 
-class _Int(_Typed, int):
+class _Int(_SpelledNumber, int):
     pass
 
 
-class _Float(_Typed, float):
+class _Float(_SpelledNumber, float):
     pass
 
 
 class _Constructor(SafeConstructor):
     def construct_number(self, node: ScalarNode) -> Any:
+        """Returns the number in `node`, which remembers how it was spelled."""
         try:
             is_int = node.tag == f"{TAG}int"
             number = _Int(self.construct_yaml_int(node)) if is_int else _Float(self.construct_yaml_float(node))
-        except (ValueError, IndexError):  # such as `0x_`, which only looks like a number
+        except (ValueError, IndexError):  # Text such as `0x_` only looks like a number.
             return node.value
         number.text = node.value
         return number
@@ -57,18 +58,19 @@ _Constructor.add_constructor(f"{TAG}timestamp", _Constructor.construct_yaml_str)
 
 
 def parse_yaml(text: bytes | str, origin: str) -> Any:
-    """The content of a YAML document. `origin` names it in errors."""
+    """Returns the content of the YAML document `text`. Errors call the document `origin`."""
     # YAML 1.2 refuses repeated keys, reads 1e-4 as a number and leaves 4:00:00 as text.
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
     try:
-        if (root := yaml.compose(text)) is None:
+        root = yaml.compose(text)
+        if root is None:
             return None
         _check(root, origin)
         return yaml.constructor.construct_document(root)
     except RecursionError:
         raise UserError(f"{origin} is nested too deeply to be settings") from None
-    except (YAMLError, TypeError) as error:  # the second, for a key that is itself a collection
+    except (YAMLError, TypeError) as error:  # A key that is itself a collection gives the TypeError.
         mark = getattr(error, "problem_mark", None)
         cause = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else str(error).splitlines()[0]
         raise UserError(f"{origin} is not valid YAML: {cause}") from None
@@ -77,22 +79,27 @@ def parse_yaml(text: bytes | str, origin: str) -> Any:
 def _check(root: Node, origin: str) -> None:
     size = 0
     for keys, node in _walk(root, (), 0):
-        size += NODE_SIZE + (len(node.value) if isinstance(node, ScalarNode) else 0)
+        size += NODE_SIZE
+        if isinstance(node, ScalarNode):
+            size += len(node.value)
         if size > MAX_SIZE:
             raise UserError(f"{origin} is too large to be settings, once its aliases (*name) are written out")
-        if keys and node.tag == f"{TAG}null" and not node.value and not _HEADING.fullmatch(key := ".".join(keys)):
+        is_blank = node.tag == f"{TAG}null" and not node.value
+        if keys and is_blank and not _HEADING.fullmatch(".".join(keys)):
+            key = ".".join(keys)
             raise UserError(f"{origin}: {key:.100} is blank; give it a value, write null to unset it, or remove it")
 
 
 def _walk(node: Node, keys: tuple[str, ...], depth: int) -> Iterator[tuple[tuple[str, ...], Node]]:
-    """Every node with the keys that lead to it, as often as aliases repeat it."""
+    """Yields every node with the keys that lead to it, as often as aliases repeat it."""
     if depth > MAX_DEPTH:
         raise RecursionError
     yield keys, node
     if isinstance(node, MappingNode):
         for key, value in node.value:
             yield from _walk(key, keys, depth + 1)
-            yield from _walk(value, (*keys, key.value if isinstance(key, ScalarNode) else "?"), depth + 1)
+            name = key.value if isinstance(key, ScalarNode) else "?"
+            yield from _walk(value, (*keys, name), depth + 1)
     elif not isinstance(node, ScalarNode):
         for item in node.value:
             yield from _walk(item, keys, depth + 1)

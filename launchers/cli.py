@@ -18,6 +18,7 @@ COMMANDS = {
     "run": "prepare if needed, train and export, here or as a chain of Slurm jobs",
     "prepare": "turn demos and action-free video into shards",
     "inspect": "describe a source, shard set, run or model",
+    "settings": "list the settings and the presets, with their defaults and descriptions",
     "plan": "estimate memory, communication, steps and storage, without a GPU",
     "fetch": "download the weights and data that some settings need",
     "train": "train, or resume training",

@@ -1,5 +1,6 @@
-# A real ALOHA. The paper does not publish its recipe; this has RoboTwin's cameras, sizes and normalising, and
-# LIBERO's batch and epochs, which suit a smaller dataset.
+# The full model for a real ALOHA, with its three cameras.
+# The paper does not publish its ALOHA recipe. This one has RoboTwin's cameras, sizes and normalising, with LIBERO's
+# batch and epochs, which suit a smaller dataset.
 extends: robotwin
 prepare: {resize_first: null}
 model: {round_times: false}

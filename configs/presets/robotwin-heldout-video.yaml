@@ -1,4 +1,4 @@
-# RoboTwin 2.0 with those ten tasks as video without actions, as in the paper.
+# RoboTwin 2.0 with ten of its tasks as video without actions, as in the paper.
 extends: robotwin-heldout
 data:
   held_out: []

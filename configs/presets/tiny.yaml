@@ -1,4 +1,4 @@
-# The same model and pipeline at about a million parameters. It needs no download and no GPU.
+# A model of about a million parameters, for trying wamkit. It needs no download and no GPU.
 prepare:
   encoders: tiny
   tile_height: 128

@@ -1,4 +1,5 @@
-# Do several action draws pay? The steps give each count about the same two training times on a CPU. Give it `sample`.
+# Whether several action draws pay for their time. Give it `sample` as its data.
+# The numbers of steps give each number of draws about the same two training times on a CPU.
 title: Action draws against training time, on the bundled sample
 config: tiny
 settings:

@@ -33,7 +33,7 @@ class SamplingSchedule(NamedTuple):
     imagine: bool  # go on to denoise the whole future, which leaves the actions as they are
 
     @classmethod
-    def of(
+    def build(
         cls, model: WorldActionModel, future_shape: Sequence[int], horizon: int, imagine: bool, device: torch.device
     ) -> "SamplingSchedule":
         a = model.architecture

@@ -9,7 +9,8 @@ import numpy as np
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.spec import Inputs
 from wamkit.data_prep import shards
-from wamkit.data_prep.sources.base import KINDS, SourceReader
+from wamkit.data_prep.sources.base import SourceReader
+from wamkit.data_prep.sources.episodes import KINDS
 from wamkit.data_prep.sources.health import Profile
 
 log = logging.getLogger(__name__)

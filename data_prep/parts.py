@@ -11,7 +11,9 @@ from wamkit.configs.prepare import SourceSettings
 from wamkit.data_prep import shards
 from wamkit.data_prep.shards.layout import digest
 from wamkit.data_prep.sources import FoundSource
-from wamkit.data_prep.sources.base import SourceEpisode, SourceReader
+from wamkit.data_prep.sources.base import SourceReader
+from wamkit.data_prep.sources.checks import reader_fault
+from wamkit.data_prep.sources.episodes import SourceEpisode
 from wamkit.data_prep.sources.health import Profile, profile_values
 from wamkit.data_prep.windows import Stretch
 
@@ -33,9 +35,14 @@ class SourcePlan:
     profiles: dict[str, Profile]  # of its action and its state
 
     @cached_property
-    def numbers(self) -> dict[str, int]:
-        """Of its instructions."""
+    def _instruction_numbers(self) -> dict[str, int]:
         return {instruction: number for number, instruction in enumerate(self.reader.instructions)}
+
+    def instruction_number(self, instruction: str) -> int:
+        """Returns the row of `instruction` in the source's table of text embeddings."""
+        if instruction not in self._instruction_numbers:
+            raise reader_fault(self.reader, f"rows() gave {instruction!r:.100}, which is not in its `instructions`")
+        return self._instruction_numbers[instruction]
 
     def count_windows(self, part: int) -> int:
         return sum(len(range(start, stop, self.reader.settings.stride)) for _, start, stop in self.parts[part])
@@ -53,7 +60,7 @@ def plan_source(
     size: int,
 ) -> SourcePlan:
     cameras = {tile: camera for tile, camera in tiles.items() if camera}
-    episodes = list(map(_check_length, reader.episodes(list(cameras.values()), fps)))
+    episodes = list(map(_check_length, reader.checked_episodes(list(cameras.values()), fps)))
     if not episodes:
         raise UserError(f"{dataset.url} has no episodes")
     _check_text([dataset.name, *(episode.name for episode in episodes), *reader.instructions], dataset.url)
@@ -99,7 +106,8 @@ def plan_source(
 def settings_digest(settings: SourceSettings) -> str:
     """Equal for a source that is asked for as it was stored, which then need not be opened."""
     unset = {key for key in (*OPTIONAL_READING, "trust_values") if not getattr(settings, key)}
-    return digest(settings.model_dump(exclude=unset))
+    # The reader may be given as `module:Name`, and shards never record code.
+    return digest(settings.model_dump(exclude={"reader", *unset}))
 
 
 def _check_text(texts: Iterable[str], origin: str) -> None:

@@ -15,8 +15,9 @@ from wamkit.data_prep.parts import OPTIONAL_READING, SourcePlan, plan_source, se
 from wamkit.data_prep.shards.layout import digest
 from wamkit.data_prep.shards.versions import FROM_SOURCES
 from wamkit.data_prep.sources import FoundSource, find_sources
-from wamkit.data_prep.sources.base import KINDS, SourceReader, match_camera, same_rate
+from wamkit.data_prep.sources.base import SourceReader, match_camera, same_rate
 from wamkit.data_prep.sources.clips import ClipsReader
+from wamkit.data_prep.sources.episodes import KINDS
 from wamkit.data_prep.unused import check_used
 
 log = logging.getLogger(__name__)

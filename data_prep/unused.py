@@ -30,7 +30,13 @@ def check_used(
     # A file of settings serves every command that adds to the shards, so a use by a stored source counts.
     scopes: list[tuple[str, SourceSettings, Collection[str]]] = [("prepare", settings, [s.name for s in sources])]
     for key, own in settings.sources.items():
-        scopes.append((f"prepare.sources.{key}", own, [dataset.name for dataset in datasets if covers(key, dataset)]))
+        scopes.append(
+            (
+                f"prepare.sources.{key}",
+                own,
+                [dataset.name for dataset in datasets if covers(key, dataset.name, dataset.url)],
+            )
+        )
     # The first source's cameras name the tiles, even if it has only clips.
     names_tiles = None if settings.tiles else sources[0]
     for prefix, given, names in scopes:

@@ -15,8 +15,9 @@ from torch import Tensor
 from wamkit.configs.spec import FRAME_STRIDE, HORIZON, WINDOW_FRAMES, Inputs, Tile
 from wamkit.configs.system.machine import usable_cores
 from wamkit.data_prep.images import resize, tile_images
-from wamkit.data_prep.sources.base import EpisodeRows, FrameRequest, Frames, SourceEpisode, SourceReader
+from wamkit.data_prep.sources.base import SourceReader
 from wamkit.data_prep.sources.clips import ClipsReader
+from wamkit.data_prep.sources.episodes import EpisodeRows, FrameRequest, Frames, SourceEpisode
 from wamkit.data_prep.sources.health import watch_camera
 
 BLOCK_FRAMES = 128
@@ -89,7 +90,7 @@ def read_blocks(
 
 
 def _resized(reader: SourceReader, camera: str, request: FrameRequest, tile: Tile, stop: Event) -> Frames:
-    with closing(reader.frames(camera, request)) as frames:
+    with closing(reader.checked_frames(camera, request)) as frames:
         for frame in frames:
             if stop.is_set():
                 raise CancelledError

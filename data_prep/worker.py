@@ -19,7 +19,7 @@ from wamkit.data_prep.encoders.base import VideoEncoder
 from wamkit.data_prep.parts import SourcePlan
 from wamkit.data_prep.plan import PreparePlan
 from wamkit.data_prep.prefetch import run_ahead
-from wamkit.data_prep.sources.base import BrokenEpisode, EpisodeRows, let_go
+from wamkit.data_prep.sources.episodes import BrokenEpisode, EpisodeRows, clear_tracebacks
 from wamkit.data_prep.sources.health import check_values
 from wamkit.data_prep.windows import FrameBlock, Stretch, read_blocks, window_tensors
 
@@ -103,7 +103,7 @@ def _window_parts(
                             bar.update(count)
                     except BrokenEpisode as error:
                         _skip(plan, source, stretch, str(error), writer)
-                        let_go(error)
+                        clear_tracebacks(error)
                 yield writer.close()
 
 
@@ -143,7 +143,7 @@ def _write_stretch(
         latents = _finite(encoder.encode_windows(item.frames, item.windows).to(LATENT_DTYPE).cpu(), "VAE")
         tensors = {"latents": latents, **window_tensors(item.starts, episode.length, rows)}
         texts = [(frame, rows.instructions[frame]) for frame in item.starts.tolist()]
-        writer.add_many([(frame, text, source.numbers[text]) for frame, text in texts], tensors)
+        writer.add_many([(frame, text, source.instruction_number(text)) for frame, text in texts], tensors)
         yield len(item.starts)
 
 

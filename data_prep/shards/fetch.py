@@ -6,12 +6,12 @@ import sqlite3
 import tempfile
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import tenacity
 from diskcache import FanoutCache
@@ -25,6 +25,9 @@ from wamkit.configs.system.retry import http_status, with_retries
 from wamkit.data_prep.shards.layout import Checksum
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 DAMAGED_TRIES = 3  # wrong bytes may be the network's fault, but not every time
 BLOCK = 4 << 20
@@ -67,6 +70,10 @@ class Fetcher:
         done: Future[bytes] = Future()
         done.set_result(self.read(span))
         return done
+
+    def map(self, read: Callable[[T], U], items: Iterable[T]) -> list[U]:
+        """Returns `read` of each of the `items`. The calls run in threads where `submit` would use them."""
+        return list(self._pool.map(read, items) if self._pool else map(read, items))
 
     def read(self, span: ByteRange) -> bytes:
         if self._cache is None or span.crc is None:

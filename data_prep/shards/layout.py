@@ -15,6 +15,7 @@ from wamkit.configs.system import storage
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+SETTINGS = "settings.json"
 
 Kind = Literal["windows", "text"]
 
@@ -107,6 +108,11 @@ def tar_path(key: str, part: Part) -> str:
     return f"{'shards' if part.kind == 'windows' else 'text'}/{digest(name)[:2]}/{name}"
 
 
+def window_key(key: str, episode: int, frame: int) -> str:
+    """Returns the WebDataset key of the window at that `episode` and `frame` of the source `key`."""
+    return f"{key}-{episode:07d}-{frame:07d}"
+
+
 def part_path(key: str, part: Part) -> str:
     return f"parts/{key}/{part.kind}-{part.number:06d}.json"
 
@@ -119,13 +125,30 @@ def version_path(version: int) -> str:
     return f"versions/{version:06d}.json"
 
 
+def is_shard_set(url: str) -> bool:
+    """Returns whether `url` is an output of `wam prepare`, finished or not.
+
+    It asks the store, so a caller that must work offline should not pass an `hf://` URL.
+    """
+
+    def has(*names: str) -> bool:
+        return all(storage.exists(storage.join(url, name)) for name in names)
+
+    return has(MANIFEST, "index") or has(SETTINGS, "parts")
+
+
+def is_format_1(details: dict[str, Any]) -> bool:
+    """Returns whether a source's `details` were stored in format version 1, which has no value names or ranges."""
+    return "profiles" not in details
+
+
 def read_version(url: str, version: int | None = None) -> ShardManifest:
     """That version of the manifest, or the latest."""
     location = storage.join(url, MANIFEST if version is None else version_path(version))
     if not storage.exists(location):
         if storage.exists(storage.join(url, MANIFEST)):
             raise UserError(f"the shards at {url} have no version {version}; are they the ones the run began on?")
-        if storage.exists(storage.join(url, "settings.json")):
+        if storage.exists(storage.join(url, SETTINGS)):
             raise UserError(f"the shards at {url} are not finished; run the same `wam prepare` again")
         raise UserError(f"there are no shards at {url} (no {MANIFEST}); make them with `wam prepare`")
     return validate(ShardManifest, storage.read_manifest(location, "shards", FORMAT_VERSION), location)

@@ -3,6 +3,7 @@
 import json
 import mmap
 import tarfile
+from bisect import bisect_left
 from functools import cached_property
 from typing import Any
 
@@ -52,6 +53,12 @@ class SourceIndex:
     def table(self, kind: Kind) -> np.ndarray:
         return self.windows if kind == "windows" else self.text
 
+    def part_bounds(self, kind: Kind) -> list[int]:
+        """Returns the first row of each part in the table of `kind`, and then the number of rows."""
+        parts = self.table(kind)["part"]
+        # NumPy's own search would copy the whole column, and so read every page of a mapped table.
+        return [bisect_left(parts, number) for number in range(len(self.source.parts(kind)) + 1)]
+
     def span(self, kind: Kind, row: int) -> ByteRange:
         offset, size, crc, part, *_ = self.table(kind)[row].item()
         return ByteRange(tar_path(self.key, Part(kind, part)), offset, size, crc)
@@ -90,9 +97,9 @@ class ShardSet:
     def text(self, source: int, number: int) -> Tensor:
         return safetensors.torch.load(self.fetcher.read(self.indexes[source].span("text", number)))["embedding"]
 
-    def label(self, source: int, row: int) -> dict[str, Any]:
+    def label(self, source: int, row: int, kind: Kind = "windows") -> dict[str, Any]:
         """The window's KEY.json, which follows it in the tar."""
-        path, offset, size, _ = self.indexes[source].span("windows", row)
+        path, offset, size, _ = self.indexes[source].span(kind, row)
         offset += size + -size % tarfile.BLOCKSIZE
         header = tarfile.TarInfo.frombuf(
             self.fetcher.read(ByteRange(path, offset, tarfile.BLOCKSIZE, None)), "ascii", "strict"

@@ -41,7 +41,7 @@ def _tar_checks(shards: ShardSet, index: SourceIndex) -> list[Callable[[], None]
     checks: list[Callable[[], None]] = []
     for kind in ROWS:
         table, tars = index.table(kind), index.lists["tars"][kind]
-        pieces = np.split(table, table["part"].searchsorted(np.arange(1, len(tars), dtype=np.uint32)))
+        pieces = np.split(table, index.part_bounds(kind)[1:-1])
         for number, (tar, rows) in enumerate(zip(tars, pieces, strict=True)):
             if tar:
                 checks.append(

@@ -12,6 +12,7 @@ from wamkit.data_prep.shards.gather import gather
 from wamkit.data_prep.shards.layout import (
     FORMAT_VERSION,
     MANIFEST,
+    SETTINGS,
     ShardManifest,
     Source,
     StoredSource,
@@ -22,7 +23,6 @@ from wamkit.data_prep.shards.layout import (
 from wamkit.data_prep.shards.staging import StagingArea, clear_stages
 from wamkit.data_prep.shards.writer import missing_parts
 
-SETTINGS = "settings.json"
 FROM_SOURCES = {"action_dim", "state_dim", "action_names", "state_names"}  # of `Inputs`; a later source may fill them
 
 Review = Callable[[StagingArea, Sequence[StoredSource], StoredSource], StoredSource]

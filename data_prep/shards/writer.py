@@ -15,7 +15,7 @@ from torch import Tensor
 
 from wamkit.configs.system import storage
 from wamkit.data_prep.shards import moments
-from wamkit.data_prep.shards.layout import ROWS, EpisodeRecord, Part, Source, part_path, tar_path
+from wamkit.data_prep.shards.layout import ROWS, EpisodeRecord, Part, Source, part_path, tar_path, window_key
 from wamkit.data_prep.shards.staging import StagingArea
 
 
@@ -143,7 +143,7 @@ class WindowWriter(_PartWriter):
         episode = int(self._episodes[-1].number)
         for (frame, instruction, text), row in zip(windows, _serialize(tensors), strict=True):
             label = {"source": self._source.name, "episode": episode, "frame": int(frame), "instruction": instruction}
-            self._add(f"{self._key}-{episode:07d}-{frame:07d}", row.data, label, episode, frame, text)
+            self._add(window_key(self._key, episode, frame), row.data, label, episode, frame, text)
         self._records[-1]["windows"] += len(windows)
 
     def note(self, text: str) -> None:

@@ -1,25 +1,22 @@
-"""What every reader of a dataset gives."""
+"""The base class of source readers, which is also the extension point for other formats."""
 
-import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 
-import av
 import numpy as np
-import pyarrow as pa
-from PIL import Image
 
 from wamkit.configs.errors import UserError, format_list
+from wamkit.configs.extensions import ExtensionPoint
 from wamkit.configs.prepare import NONE, SourceSettings
-from wamkit.data_prep.sources.folder import Folder
+from wamkit.data_prep.sources import checks
+from wamkit.data_prep.sources.episodes import BrokenEpisode, EpisodeRows, FrameRequest, Frames, SourceEpisode
+from wamkit.data_prep.sources.folder import SourceFolder
 from wamkit.data_prep.sources.names import match_names
 
-Frames = Generator[np.ndarray, None, None]  # uint8 [height, width, 3 or 4]: RGB, and perhaps a channel to ignore
-KINDS = ("action", "state")
+ASSUMED_FPS = 30  # for listing the episodes of a source whose rate is still unknown
 
-# What LIBERO's and RoboTwin's own files call the cameras of the paper's datasets.
+# LIBERO's and RoboTwin's own files have other names for the cameras than the paper's datasets have.
 _SYNONYMS = {
     "agentview_rgb": "image",
     "eye_in_hand_rgb": "wrist_image",
@@ -30,177 +27,182 @@ _SYNONYMS = {
 }
 
 
-class BrokenEpisode(UserError):
-    """A fault in one episode's data, which may be skipped on request. A failing disk or network is not one."""
-
-
-class SourceEpisode(NamedTuple):
-    number: int
-    name: str
-    length: int
-    files: tuple[str, ...]
-    problem: str | None = None  # known before any decoding
-
-
-class EpisodeRows(NamedTuple):
-    """An episode without its pictures. Each field but the task has an entry for each frame."""
-
-    task: str
-    instructions: Sequence[str]
-    actions: np.ndarray | None = None
-    states: np.ndarray | None = None
-
-    def values(self, kind: str) -> np.ndarray | None:
-        return self.actions if kind == "action" else self.states
-
-
-class FrameRequest(NamedTuple):
-    episode: SourceEpisode
-    wanted: Sequence[int]  # ascending frame numbers
-    fps: float
-    threads: int = 1  # for a video's decoder
-
-
 class SourceReader(ABC):
-    """Making one reads a dataset's metadata. It is pickled for other processes, so it keeps no file open."""
+    """Reads one dataset of one format. docs/extending/readers.md has an example.
 
-    divisible: ClassVar[bool] = True  # whether `frames` reaches the middle of a long episode quickly
-    format: str
-    fps: float | None = None  # None if neither the files nor the settings give one
+    A subclass sets `cameras`, and defines `find_datasets`, `episodes`, `rows` and `frames`. It may set the attributes
+    on the class or in `__init__`. A reader is pickled for other processes and is called from several threads at once,
+    so it must keep no file open.
+
+    Args:
+        folder: The files of one dataset that `find_datasets` returned.
+        settings: The `prepare` settings for this source.
+
+    Attributes:
+        cameras: The names of the colour cameras.
+        fps: The frame rate. If it is None, the user gives it with `prepare.fps`.
+        format: The name that `wam inspect` shows for the format.
+        instructions: Every instruction, each once. If it is not set, the rows of all episodes are read to find them.
+        without_instruction: How many episodes have no instruction of their own.
+        action_dim: The size of an action, or 0. If it is not set, it is taken from the first episode.
+        state_dim: The same for the state.
+        action: The names of the columns that are joined into the action, for a format that offers a choice.
+        state: The same for the state.
+        columns: The names of all that the files record for each frame, apart from images.
+        depth_cameras: The cameras that are used only if `prepare.cameras` names them.
+        options: Whatever else decides the frames and values, as JSON. If it changes, unfinished work is done again.
+        divisible: Whether `frames` reaches the middle of a long episode quickly, so that processes can share one.
+    """
+
     cameras: Sequence[str] = ()
-    depth_cameras: Sequence[str] = ()  # used only where the settings name them
-    columns: Sequence[str] = ()  # all else that it records for each frame
-    action: Sequence[str] = ()  # the columns that are joined
+    fps: float | None = None
+    format: str = "custom"
+    instructions: Sequence[str]
+    without_instruction = 0
+    action_dim: int
+    state_dim: int
+    action: Sequence[str] = ()
     state: Sequence[str] = ()
-    action_dim = 0
-    state_dim = 0
-    instructions: Sequence[str]  # each once
-    without_instruction = 0  # episodes that have none of their own
-    options: Mapping[str, object] = {}  # whatever else decides its frames and values
+    columns: Sequence[str] = ()
+    depth_cameras: Sequence[str] = ()
+    options: Mapping[str, object] = {}
+    divisible: ClassVar[bool] = True
 
-    def __init__(self, folder: Folder, settings: SourceSettings) -> None:
+    def __init__(self, folder: SourceFolder, settings: SourceSettings) -> None:
         self.folder = folder
         self.settings = settings
-        self.orders: dict[str, list[int]] = {}  # for the action or the state, which of its values goes where
+        # For the action and the state, the position in the files of each value that is stored.
+        self.orders: dict[str, list[int]] = {}
 
-    def size(self, kind: str) -> int:
-        return self.action_dim if kind == "action" else self.state_dim
+    @classmethod
+    @abstractmethod
+    def find_datasets(cls, folder: SourceFolder) -> Iterable[SourceFolder]:
+        """Finds the datasets of this format among the files of a source.
 
-    def own_names(self, kind: str) -> tuple[str, ...]:
-        """What the files call each value of the action or the state; empty if they do not say."""
+        Args:
+            folder: All files below the URL that the user named.
+
+        Returns:
+            A folder for each dataset, made with `folder.only` or `folder.split`. Empty ones are ignored. No other
+            reader gets their files.
+        """
+
+    @classmethod
+    def files_to_read(cls, dataset: SourceFolder) -> SourceFolder:
+        """Returns those files of a found `dataset` that matter. A change to any other is no change to the source."""
+        return dataset
+
+    @abstractmethod
+    def episodes(self, cameras: Sequence[str], fps: float) -> list[SourceEpisode]:
+        """Lists the episodes, in ascending order of their numbers.
+
+        Args:
+            cameras: The cameras that will be read, for a reader that checks that their files are there.
+            fps: The frame rate of the shards, for a reader that resamples video.
+        """
+
+    @abstractmethod
+    def rows(self, episode: SourceEpisode) -> EpisodeRows:
+        """Returns the task, instructions, actions and states of `episode`, or raises `BrokenEpisode`."""
+
+    @abstractmethod
+    def frames(self, camera: str, request: FrameRequest) -> Iterable[np.ndarray]:
+        """Yields an upright RGB image of `camera`, uint8 [height, width, 3], for each number in `request.wanted`.
+
+        It is run to its end, so it may still raise `BrokenEpisode` after the last frame.
+        """
+
+    def value_names(self, kind: str) -> tuple[str, ...]:
+        """Returns what the files call each value of `kind`, which is `action` or `state`. By default it is empty."""
         return ()
 
+    # wamkit calls the methods below, and a subclass has no need to change them.
+
+    def checked_episodes(self, cameras: Sequence[str], fps: float) -> list[SourceEpisode]:
+        """Returns the result of `episodes`, checked."""
+        return checks.check_episodes(self, self.episodes(cameras, fps))
+
+    def checked_frames(self, camera: str, request: FrameRequest) -> Frames:
+        """Yields the result of `frames`, checked. Run it to its end, where the last checks are made."""
+        yield from checks.check_frames(self, request, self.frames(camera, request))
+
+    def checked_rows(self, episode: SourceEpisode) -> EpisodeRows:
+        """Returns the result of `rows`, checked, with the settings applied and the values in the matched order."""
+        rows = checks.check_rows(self, episode, self.rows(episode))
+        fallback = self.settings.instruction
+        if fallback and not all(rows.instructions):
+            rows = rows._replace(task=rows.task or fallback, instructions=[t or fallback for t in rows.instructions])
+        return rows._replace(actions=self._ordered(rows, "action"), states=self._ordered(rows, "state"))
+
+    def _ordered(self, rows: EpisodeRows, kind: str) -> np.ndarray | None:
+        if getattr(self.settings, kind) == (NONE,):
+            return None
+        values = rows.values(kind)
+        size = 0 if values is None else values.shape[1]
+        if size != self.size(kind):
+            raise BrokenEpisode(f"its {kind} has {size} values, and the first episode's {self.size(kind)}")
+        return None if values is None or not size else values[:, self.orders.get(kind, slice(None))]
+
+    def size(self, kind: str) -> int:
+        """Returns the number of values of `kind`, which is `action` or `state`."""
+        return self.action_dim if kind == "action" else self.state_dim
+
     def names(self, kind: str) -> tuple[str, ...]:
-        """Those that the settings give, or else its own, in the order of `checked_rows`."""
-        given, size = getattr(self.settings, f"{kind}_names"), self.size(kind)
-        if given and size and len(given) != size:
-            raise UserError(f"prepare.{kind}_names has {len(given)} names, but {self.folder.url} has {size} values")
-        names = given if given and size else self.own_names(kind)
+        """Returns the names of the values of `kind`, from the settings or else the files, in the matched order."""
+        size = self.size(kind)
+        if not size:
+            return ()
+        configured = getattr(self.settings, f"{kind}_names")
+        if configured and len(configured) != size:
+            raise UserError(
+                f"prepare.{kind}_names has {len(configured)} names, but {self.folder.url} has {size} values"
+            )
+        names = configured or self.value_names(kind)
+        if names and len(names) != size:
+            raise checks.reader_fault(self, f"value_names() gave {len(names)} names for {size} {kind} values")
         return tuple(names[position] for position in self.orders.get(kind, range(len(names))))
 
     def match_order(self, kind: str, wanted: Sequence[str], name: str, other: str) -> None:
-        """Has `checked_rows` give the values in the order of `other`'s names. `name` is this source's."""
+        """Makes `checked_rows` return the values of `kind` in the order of the `wanted` names.
+
+        In an error, `name` stands for this source, and `other` for the source or model that `wanted` is from.
+        """
         if order := match_names(kind, self.names(kind), wanted, name, other):
             self.orders[kind] = order
 
-    def checked_rows(self, episode: SourceEpisode) -> EpisodeRows:
-        """`rows`, with as many values as the first episode has, in the matched order."""
-        rows, ordered = self.rows(episode), {}
-        for kind in KINDS:
-            values = rows.values(kind)
-            if values is not None and values.shape[1] != self.size(kind):
-                raise BrokenEpisode(
-                    f"its {kind} has {values.shape[1]} values, and the first episode's {self.size(kind)}"
-                )
-            ordered[kind] = None if values is None else values[:, self.orders.get(kind, slice(None))]
-        return rows._replace(actions=ordered["action"], states=ordered["state"])
-
     def choose_cameras(self) -> list[str]:
-        """The cameras that the settings name, or else all."""
+        """Returns the cameras that the settings name, or else all colour cameras."""
         if not (self.cameras or self.settings.cameras):
             depth = f"; prepare.cameras can name {format_list(self.depth_cameras)}" if self.depth_cameras else ""
             raise UserError(f"{self.folder.url} has no colour camera{depth}")
         return [self.find_camera(name) for name in self.settings.cameras or self.cameras if name != NONE]
 
     def find_camera(self, name: str) -> str:
+        """Returns this source's own name for the camera `name`, or raises `UserError`."""
         if found := match_camera(name, self.cameras) or match_camera(name, self.depth_cameras):
             return found
         raise UserError(
-            f"{self.folder.url} has no colour camera {name}; set prepare.cameras to some of {format_list(self.cameras, 20)}, "
-            f"in the order of the tiles, with {NONE} for a tile to leave empty"
+            f"{self.folder.url} has no colour camera {name}; set prepare.cameras to some of "
+            f"{format_list(self.cameras, 20)}, in the order of the tiles, with {NONE} for a tile to leave empty"
         )
 
-    @abstractmethod
-    def episodes(self, cameras: Sequence[str], fps: float) -> list[SourceEpisode]:
-        """In ascending order, with what is known to be wrong with each."""
 
-    @abstractmethod
-    def rows(self, episode: SourceEpisode) -> EpisodeRows: ...
-
-    @abstractmethod
-    def frames(self, camera: str, request: FrameRequest) -> Frames:
-        """The wanted frames. Run it to its end: the last checks are there."""
+READERS: ExtensionPoint[SourceReader] = ExtensionPoint("wamkit.readers", SourceReader)
 
 
 def match_camera(name: str, cameras: Sequence[str]) -> str | None:
-    """The one of `cameras` with that name, or the only one that it is short or another word for."""
-
-    def plain(camera: str) -> str:
-        last = camera.rpartition(".")[2]
-        return _SYNONYMS.get(last, last)
-
-    alike = [camera for camera in cameras if plain(camera) == plain(name)]
-    return name if name in cameras else alike[0] if len(alike) == 1 else None
+    """Returns the one of `cameras` that `name` means: exactly, by its last word, or by a synonym. Otherwise None."""
+    if name in cameras:
+        return name
+    similar = [camera for camera in cameras if _short_name(camera) == _short_name(name)]
+    return similar[0] if len(similar) == 1 else None
 
 
-@contextmanager
-def parsing(path: str, *also: type[Exception]) -> Iterator[None]:
-    """Turns a library's complaint about the content of that file into `BrokenEpisode`."""
-    try:
-        yield
-    except av.FFmpegError as error:
-        raise BrokenEpisode(f"{path} is damaged or cut short ({error.strerror})") from None
-    except (OSError, ValueError, SyntaxError, pa.ArrowException, Image.DecompressionBombError, *also) as error:
-        if isinstance(error, MemoryError | FileNotFoundError | PermissionError) or getattr(error, "errno", None):
-            raise
-        raise BrokenEpisode(f"{path} is damaged or cut short ({str(error).strip():.200})") from None
-
-
-def let_go(error: BaseException | None) -> None:
-    """Left to the collector, h5py objects in a traceback may be freed on s3fs's thread, which deadlocks a read."""
-    while error:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
-
-
-def choose_columns(
-    kind: str, given: Sequence[str] | None, usual: Sequence[str], candidates: Collection[str], origin: str
-) -> list[str]:
-    """The columns to join into the action or the state (`kind`): those `given`, or else the `usual` ones."""
-    chosen = list(usual if given is None else given)
-    if chosen == [NONE]:
-        return []
-    if missing := [name for name in chosen if name not in candidates]:
-        raise UserError(
-            f"{origin} has no column {format_list(missing)}; set prepare.{kind} to one or several of "
-            f"{format_list(candidates, 40) or 'its columns'}, or to {NONE}"
-        )
-    return chosen
-
-
-def join_columns(columns: dict[str, np.ndarray], length: int) -> np.ndarray | None:
-    """float32 [length, values], after checking that each column has a finite entry for every frame."""
-    parts = []
-    for name, values in columns.items():
-        if len(values) != length:
-            raise BrokenEpisode(f"{name} has {len(values)} rows for {length} frames")
-        with np.errstate(over="ignore"):
-            parts.append(values.reshape(length, -1).astype(np.float32))
-        if not (finite := np.isfinite(parts[-1]).all(1)).all():
-            raise BrokenEpisode(f"{name} is NaN, infinite or missing at frame {finite.argmin()}")
-    return np.hstack(parts) if parts else None
+def _short_name(camera: str) -> str:
+    last_word = camera.rpartition(".")[2]
+    return _SYNONYMS.get(last_word, last_word)
 
 
 def same_rate(a: float, b: float) -> bool:
-    """29.97 counts as 30."""
+    """Returns whether two frame rates are within 1%, so that 29.97 counts as 30."""
     return abs(a - b) <= 0.01 * max(a, b)

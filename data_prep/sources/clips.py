@@ -10,16 +10,9 @@ from typing import Any, NamedTuple
 
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import SourceSettings
-from wamkit.data_prep.sources.base import (
-    BrokenEpisode,
-    EpisodeRows,
-    FrameRequest,
-    Frames,
-    SourceEpisode,
-    SourceReader,
-    same_rate,
-)
-from wamkit.data_prep.sources.folder import Folder, natural
+from wamkit.data_prep.sources.base import SourceReader, same_rate
+from wamkit.data_prep.sources.episodes import BrokenEpisode, EpisodeRows, FrameRequest, Frames, SourceEpisode
+from wamkit.data_prep.sources.folder import SourceFolder, natural_key
 from wamkit.data_prep.sources.video import is_video, open_video
 
 CAMERA = "video"
@@ -28,12 +21,6 @@ _COLUMNS = {"file_name", "text"}
 
 def is_metadata(path: str) -> bool:
     return posixpath.basename(path).lower() in ("metadata.csv", "metadata.jsonl")
-
-
-def clip_files(folder: Folder) -> Folder:
-    """Without other files, so that a note added later does not count as a change of the source."""
-    captions = {name for path in filter(is_video, folder.files) for name in _caption_names(path)}
-    return folder.only(lambda path: is_video(path) or is_metadata(path) or _loosely(path) in captions)
 
 
 class Clip(NamedTuple):
@@ -46,11 +33,22 @@ class Clip(NamedTuple):
 class ClipsReader(SourceReader):
     format = "videos"
     cameras = (CAMERA,)
+    action_dim = 0
+    state_dim = 0
 
-    def __init__(self, folder: Folder, settings: SourceSettings) -> None:
+    @classmethod
+    def find_datasets(cls, folder: SourceFolder) -> list[SourceFolder]:
+        return [folder] if any(map(is_video, folder.files)) else []
+
+    @classmethod
+    def files_to_read(cls, dataset: SourceFolder) -> SourceFolder:
+        captions = {name for path in filter(is_video, dataset.files) for name in _caption_names(path)}
+        return dataset.only(lambda path: is_video(path) or is_metadata(path) or _loosely(path) in captions)
+
+    def __init__(self, folder: SourceFolder, settings: SourceSettings) -> None:
         super().__init__(folder, settings)
         texts = _read_instructions(folder)
-        paths = sorted({*filter(is_video, folder.files), *texts}, key=natural)
+        paths = sorted({*filter(is_video, folder.files), *texts}, key=natural_key)
         with ThreadPoolExecutor(8) as pool:
             self.clips = list(pool.map(self._probe, paths))
         self.texts = [texts.get(path) or settings.instruction or "" for path in paths]
@@ -86,7 +84,7 @@ class ClipsReader(SourceReader):
                 yield video.pixels(frame)
 
 
-def _read_instructions(folder: Folder) -> dict[str, str]:
+def _read_instructions(folder: SourceFolder) -> dict[str, str]:
     """By the path of each clip that has one or that the metadata lists."""
     # macOS stores accents apart from their letters, and people type `.mp4` for `.MP4`.
     loose = {_loosely(path): path for path in sorted(folder.files)}
@@ -114,7 +112,7 @@ def _loosely(path: str) -> str:
     return unicodedata.normalize("NFC", path).lower()
 
 
-def _read_metadata(folder: Folder, path: str) -> Iterator[tuple[str, str]]:
+def _read_metadata(folder: SourceFolder, path: str) -> Iterator[tuple[str, str]]:
     records = folder.read_json_lines(path) if path.lower().endswith(".jsonl") else _read_csv(folder, path)
     for found in records:
         record = {_column(key): value for key, value in found.items()}
@@ -130,7 +128,7 @@ def _column(name: str) -> str:
     return name.strip().lower().replace(" ", "_").replace("-", "_")
 
 
-def _read_csv(folder: Folder, path: str) -> Iterator[dict[str, Any]]:
+def _read_csv(folder: SourceFolder, path: str) -> Iterator[dict[str, Any]]:
     """The header is the first row with both columns, under whichever separator gives it them."""
     text = folder.read_text(path)
     for separator in ",;\t|":

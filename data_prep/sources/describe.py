@@ -8,8 +8,9 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.prepare import PrepareSettings
 from wamkit.configs.system import storage
 from wamkit.data_prep.sources import health
-from wamkit.data_prep.sources.base import KINDS, BrokenEpisode, FrameRequest, SourceEpisode, SourceReader, let_go
+from wamkit.data_prep.sources.base import SourceReader
 from wamkit.data_prep.sources.discover import FoundSource, find_sources
+from wamkit.data_prep.sources.episodes import KINDS, BrokenEpisode, FrameRequest, SourceEpisode, clear_tracebacks
 
 SAMPLED_FRAMES = 3000
 
@@ -33,7 +34,7 @@ def _describe(dataset: FoundSource, verify: bool) -> dict[str, Any]:
         found |= {f"{kind}_names": list(reader.names(kind)) for kind in KINDS}
         found |= {"instructions": len(reader.instructions), "without_instruction": reader.without_instruction}
         cameras, fps = reader.choose_cameras(), reader.fps or dataset.settings.fps or 30
-        episodes = reader.episodes(cameras, fps)
+        episodes = reader.checked_episodes(cameras, fps)
         frames = sum(episode.length for episode in episodes)
         found |= {"left_out": dataset.left_out(reader, cameras), "episodes": len(episodes), "frames": frames}
         chosen = health.spread_out(episodes, len(episodes) or 1) if verify else _sample(reader, episodes, frames)
@@ -60,9 +61,11 @@ def _read(
         try:
             found = list(health.check_values(reader.checked_rows(episode), profiles, reader.settings.trust_values))
             for camera in cameras:
-                deque(health.watch_camera(reader.frames(camera, request), camera, request.wanted, found), maxlen=0)
+                deque(
+                    health.watch_camera(reader.checked_frames(camera, request), camera, request.wanted, found), maxlen=0
+                )
             notes += [f"{episode.name}: {note}" for note in found]
         except BrokenEpisode as error:
             problems.append(f"{episode.name}: {error}")
-            let_go(error)
+            clear_tracebacks(error)
     return notes, problems

@@ -1,93 +1,95 @@
-"""From what the user names to datasets: their formats, their names and their settings."""
+"""Turns the URLs that a user gives into datasets, each with its reader, name and settings."""
 
-import logging
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from wamkit.configs.errors import UserError, format_list, suggest
 from wamkit.configs.prepare import NONE, PrepareSettings, SourceSettings
 from wamkit.configs.system import hub, storage
-from wamkit.data_prep.sources.base import BrokenEpisode, SourceReader
-from wamkit.data_prep.sources.clips import ClipsReader, clip_files
-from wamkit.data_prep.sources.folder import Folder, last_names, list_folder, natural
-from wamkit.data_prep.sources.formats import CONVERT, explain_no_source, find_actions, name_format
-from wamkit.data_prep.sources.hdf5 import Hdf5Reader, is_hdf5
-from wamkit.data_prep.sources.lerobot import LeRobotReader
-from wamkit.data_prep.sources.lerobot_meta import INFO
-from wamkit.data_prep.sources.video import is_video
-
-log = logging.getLogger(__name__)
+from wamkit.data_prep.sources.base import SourceReader
+from wamkit.data_prep.sources.checks import is_built_in
+from wamkit.data_prep.sources.clips import ClipsReader
+from wamkit.data_prep.sources.defaults import complete_reader
+from wamkit.data_prep.sources.episodes import BrokenEpisode
+from wamkit.data_prep.sources.folder import SourceFolder, last_names, list_folder, natural_key
+from wamkit.data_prep.sources.formats import CONVERT, explain_no_source, find_actions
+from wamkit.data_prep.sources.recognize import Claim, recognize
 
 SAMPLE = Path(__file__).parents[1] / "sample"
-MOST_FILES = 100  # that are listed as left out
+MAX_LISTED_FILES = 100  # of those that are left out
 _HUB = re.compile(r"hf://datasets/([^/]+/[^/]+)/?(.*)")
-_LEROBOT_FILE = re.compile(r"meta/(info|tasks|episodes)[./].*|(?!meta/).*(\.parquet|/.*\.(png|jpe?g))")
-_OTHER_VIDEO = re.compile(r"\.(ogv|gif|mxf|vob|dv|y4m|h26[45]|hevc|mjpe?g|insv|svo2?)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class FoundSource:
+    """A dataset that has been found but not yet opened."""
+
     name: str
     url: str  # as the user would write it, in full
-    kind: type[SourceReader]
-    folder: Folder
-    unread: Folder | None = None  # the other files in a folder of clips
+    reader_class: type[SourceReader]
+    folder: SourceFolder
+    unread: SourceFolder | None = None  # the other files in a folder of clips
     settings: SourceSettings = SourceSettings()  # noqa: RUF009 (frozen)
 
     def left_out(self, reader: SourceReader, cameras: Sequence[str]) -> dict[str, list[str]]:
-        """What it holds besides those `cameras`, its action and its state."""
-        found = {
+        """Returns the cameras, columns and files that are not used when `reader` reads `cameras`."""
+        unused = {
             "cameras": [name for name in (*reader.cameras, *reader.depth_cameras) if name not in cameras],
             "columns": [name for name in reader.columns if name not in (*reader.action, *reader.state)],
-            "files": sorted(self.unread.files)[:MOST_FILES] if self.unread else [],
+            "files": sorted(self.unread.files)[:MAX_LISTED_FILES] if self.unread else [],
         }
-        return {what: names for what, names in found.items() if names}
+        return {what: names for what, names in unused.items() if names}
 
     def open(self) -> SourceReader:
-        if self.unread and self.settings.action != (NONE,) and (tables := find_actions(self.unread)):
+        """Reads the dataset's metadata, and returns its reader."""
+        self._refuse_unread_actions()
+        try:
+            reader = self.reader_class(self.folder, self.settings)
+            if not is_built_in(self.reader_class):
+                complete_reader(reader)
+        except BrokenEpisode as error:
+            raise UserError(f"{self.url}: {error}") from None
+        return reader
+
+    def _refuse_unread_actions(self) -> None:
+        if not self.unread or self.settings.action == (NONE,):
+            return
+        if tables := find_actions(self.unread):
             raise UserError(
                 f"{self.url} has videos and {tables}. These may hold actions, and wamkit does not read them; "
                 f"{CONVERT}, or use the videos alone with prepare.sources={{{self.name}: {{action: {NONE}}}}}"
             )
-        try:
-            return self.kind(self.folder, self.settings)
-        except BrokenEpisode as error:
-            raise UserError(f"{self.url}: {error}") from None
 
 
 def fetch_source(url: str, offline: bool = False) -> None:
-    """Fills the Hub cache with a Hub dataset; with `offline`, only checks that it is there."""
+    """Downloads `url` into the Hub cache if it is a Hub dataset. With `offline`, only checks that it is there."""
     _resolve(url, offline)
-
-
-def _resolve_without_download(url: str) -> str:
-    """A Hub dataset that is not in the cache is read where it is."""
-    try:
-        return _resolve(url, offline=True)
-    except UserError:
-        return url
-
-
-def _resolve(url: str, offline: bool = False) -> str:
-    if match := _HUB.fullmatch(url.rstrip("/")):
-        patterns = [match[2], f"{match[2]}/*"] if match[2] else None
-        return str(hub.download(match[1], "dataset", patterns, offline) / match[2])
-    return str(SAMPLE) if url == "sample" else url
 
 
 def find_sources(
     urls: Sequence[str], settings: PrepareSettings, known: Sequence[str] = (), download: bool = True
 ) -> list[FoundSource]:
-    """`known` are the names of other sources, which `settings.sources` may also mention."""
+    """Returns the datasets at `urls`, each with a name of its own and its settings.
+
+    Args:
+        urls: Folders, files, Hub datasets or `sample`. One may hold several datasets.
+        settings: The settings for all sources and for single ones.
+        known: The names of stored sources, which `settings.sources` may also mention.
+        download: Whether to download a Hub dataset that is not in the cache, rather than read it remotely.
+
+    Raises:
+        UserError: A URL holds no dataset, two datasets have one name, or the settings name an unknown source.
+    """
     datasets: list[FoundSource] = []
     problems = []
     for url in urls:
         try:
-            datasets += _find(url, _resolve(url) if download else _resolve_without_download(url))
+            location = _resolve(url) if download else _resolve_without_download(url)
+            datasets += _find(url, location, settings)
         except UserError as error:
             problems.append(str(error))
     if problems or not datasets:
@@ -95,18 +97,35 @@ def find_sources(
     if twice := _repeated([dataset.url for dataset in datasets]):
         raise UserError(f"{format_list(twice)} is given twice")
     clashes = _repeated([dataset.name for dataset in datasets])
-    datasets = [
-        replace(d, name="/".join([*last_names(d.url, 2)[:-1], d.name])) if d.name in clashes else d for d in datasets
-    ]
-    for key in settings.sources:
-        if not any(covers(key, d) for d in datasets) and not any(_is_under(name, key) for name in known):
-            raise UserError(f"prepare.sources names no source {key}; {suggest(key, [d.name for d in datasets])}")
+    datasets = [_with_parent_name(dataset) if dataset.name in clashes else dataset for dataset in datasets]
+    _check_source_keys(settings, datasets, known)
     datasets = [_configure(dataset, settings) for dataset in datasets]
     if clashes := _repeated([dataset.name for dataset in datasets]):
         raise UserError(
             f"several sources are named {format_list(clashes)}; set prepare.sources={{URL: {{name: NAME}}}}"
         )
     return datasets
+
+
+def covers(key: str, name: str, url: str) -> bool:
+    """Returns whether a `key` of `prepare.sources` applies to the dataset with that `name` and `url`."""
+    return _is_under(name, key) or _is_under(url, storage.absolute(key))
+
+
+def _resolve_without_download(url: str) -> str:
+    try:
+        return _resolve(url, offline=True)
+    except UserError:
+        return url
+
+
+def _resolve(url: str, offline: bool = False) -> str:
+    """Returns where the files of `url` are read from."""
+    if match := _HUB.fullmatch(url.rstrip("/")):
+        repository, path = match.groups()
+        patterns = [path, f"{path}/*"] if path else None
+        return str(hub.download(repository, "dataset", patterns, offline) / path)
+    return str(SAMPLE) if url == "sample" else url
 
 
 def _repeated(words: Sequence[str]) -> list[str]:
@@ -117,66 +136,76 @@ def _is_under(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
-def covers(key: str, dataset: FoundSource) -> bool:
-    return _is_under(dataset.name, key) or _is_under(dataset.url, storage.absolute(key))
+def _with_parent_name(dataset: FoundSource) -> FoundSource:
+    parent = last_names(dataset.url, 2)[:-1]
+    return replace(dataset, name="/".join([*parent, dataset.name]))
+
+
+def _check_source_keys(settings: PrepareSettings, datasets: Sequence[FoundSource], known: Sequence[str]) -> None:
+    for key in settings.sources:
+        is_found = any(covers(key, dataset.name, dataset.url) for dataset in datasets)
+        if not is_found and not any(_is_under(name, key) for name in known):
+            raise UserError(f"prepare.sources names no source {key}; {suggest(key, [d.name for d in datasets])}")
+
+
+def _settings_for(name: str, url: str, settings: PrepareSettings) -> SourceSettings:
+    values = settings.model_dump(include=set(SourceSettings.model_fields))
+    for key in sorted(settings.sources, key=len):
+        if covers(key, name, url):
+            values |= settings.sources[key].model_dump(exclude_unset=True)
+    return SourceSettings(**values)
 
 
 def _configure(dataset: FoundSource, settings: PrepareSettings) -> FoundSource:
-    values = settings.model_dump(include=set(SourceSettings.model_fields))
-    for key in sorted(settings.sources, key=len):
-        if covers(key, dataset):
-            values |= settings.sources[key].model_dump(exclude_unset=True)
-    return replace(dataset, name=values["name"] or dataset.name, settings=SourceSettings(**values))
-
-
-def _find(given: str, resolved: str) -> Iterator[FoundSource]:
-    folder = list_folder(resolved)
-    url = given.rstrip("/") if resolved != given else storage.absolute(given)
-    url = posixpath.normpath(url) if storage.is_local(url) else url
-    name = "".join(last_names(url, 1)).partition("@")[0] or "dataset"
-    if folder.url != storage.absolute(resolved):
-        name = name.rpartition(".")[0] or name
-    found = dict(_datasets_in(folder))
-    for below in sorted(found, key=natural):
-        # Of several, each goes by its path in the folder; LeRobot sets keep their name wherever they are found from.
-        yield FoundSource(below or name, storage.join(url, below) if below else url, *found[below])
-    if not found:
-        raise UserError(f"{given} holds no LeRobot dataset, HDF5 demos or videos{explain_no_source(folder)}")
-
-
-def _datasets_in(folder: Folder) -> Iterator[tuple[str, tuple[type[SourceReader], Folder, Folder | None]]]:
-    roots = {path.removesuffix(INFO).rstrip("/") for path in folder.files if f"/{path}".endswith(f"/{INFO}")}
-    lerobot, rest = _split(folder, roots)
-    for root, part in lerobot.items():
-        yield root, (LeRobotReader, part.only(lambda path: is_video(path) or _LEROBOT_FILE.fullmatch(path)), None)
-    # RoboTwin keeps `data` beside `instructions`.
-    hdf5, rest = _split(rest, {re.sub(r"(^|/)data$", "", posixpath.dirname(p)) for p in rest.files if is_hdf5(p)})
-    for root, part in hdf5.items():
-        yield root, (Hdf5Reader, part.only(lambda path: is_hdf5(path) or path.startswith("instructions/")), None)
-    videos = list(filter(is_video, rest.files))
-    if (lerobot or hdf5) and (unread := name_format(rest.files)):
-        log.warning("%s: left out %s; to use such data, %s", folder.url, unread, CONVERT)
-    if videos and (lerobot or hdf5):
-        log.warning(
-            "%s: left out %s; name a folder of clips as a source of its own", folder.url, format_list(videos, 3)
+    source_settings = _settings_for(dataset.name, dataset.url, settings)
+    # The reader was chosen before the dataset had its final name.
+    if source_settings.reader != dataset.settings.reader:
+        raise UserError(
+            f"choose the reader of {dataset.name} by URL: prepare.sources={{{dataset.url}: {{reader: ...}}}}"
         )
-    elif videos:
-        if others := [path for path in rest.files if _OTHER_VIDEO.search(path) and not is_video(path)]:
-            log.warning("%s: left out %s; convert video of that kind to MP4", folder.url, format_list(others, 3))
-        clips = clip_files(rest)
-        yield "", (ClipsReader, clips, rest.only(lambda path: path not in clips.files))
+    return replace(dataset, name=source_settings.name or dataset.name, settings=source_settings)
 
 
-def _split(folder: Folder, roots: set[str]) -> tuple[dict[str, Folder], Folder]:
-    """Each file goes to the nearest of the `roots` above it, or to the rest."""
-    parts: dict[str, Folder] = {root: Folder(folder.locate(root).rstrip("/"), {}) for root in roots}
-    rest = Folder(folder.url, {})
-    for path, file in folder.files.items():
-        root = posixpath.dirname(path)
-        while root and root not in roots:
-            root = posixpath.dirname(root)
-        if root in roots:
-            parts[root].files[path.removeprefix(f"{root}/")] = file
-        else:
-            rest.files[path] = file
-    return parts, rest
+def _find(typed_url: str, location: str, settings: PrepareSettings) -> list[FoundSource]:
+    """Returns the datasets in what the user typed as `typed_url`, whose files are at `location`."""
+    folder = list_folder(location)
+    url = typed_url.rstrip("/") if location != typed_url else storage.absolute(typed_url)
+    if storage.is_local(url):
+        url = posixpath.normpath(url)
+    name = "".join(last_names(url, 1)).partition("@")[0] or "dataset"
+    is_one_file = folder.url != storage.absolute(location)
+    if is_one_file:
+        name = name.rpartition(".")[0] or name
+
+    def name_and_url(part: SourceFolder) -> tuple[str, str]:
+        # A dataset further down goes by its path, so a LeRobot set has one name wherever it is found from.
+        path = part.url.removeprefix(folder.url).strip("/")
+        return (path, storage.join(url, path)) if path else (name, url)
+
+    found = []
+    parts = folder.split(_reader_roots(url, settings))
+    for part in parts:
+        chosen_reader = _settings_for(*name_and_url(part), settings).reader
+        if part.files:
+            found += [_found(*name_and_url(c.folder), c, chosen_reader) for c in recognize(part, chosen_reader)]
+    if not found:
+        raise UserError(f"{typed_url} holds no LeRobot dataset, HDF5 demos or videos{explain_no_source(folder)}")
+    return sorted(found, key=lambda dataset: natural_key(dataset.url.removeprefix(url).lstrip("/")))
+
+
+def _reader_roots(url: str, settings: PrepareSettings) -> set[str]:
+    """Returns the paths below `url` that may have a reader of their own, and "" for `url` itself."""
+    roots = {""}
+    for key, source_settings in settings.sources.items():
+        if "reader" in source_settings.model_fields_set:
+            roots.add(key.rstrip("/"))
+            roots.add(storage.absolute(key).removeprefix(f"{url}/"))
+    return roots
+
+
+def _found(name: str, url: str, claim: Claim, chosen_reader: str | None) -> FoundSource:
+    folder = claim.reader_class.files_to_read(claim.folder)
+    unread = None
+    if issubclass(claim.reader_class, ClipsReader):
+        unread = claim.folder.only(lambda path: path not in folder.files)
+    return FoundSource(name, url, claim.reader_class, folder, unread, SourceSettings(reader=chosen_reader))

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
+import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
@@ -26,15 +27,29 @@ class File(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Folder:
+class SourceFolder:
     url: str
     files: dict[str, File]  # by path below `url`
 
     def locate(self, path: str) -> str:
         return storage.join(self.url, path)
 
-    def only(self, keep: Callable[[str], object]) -> "Folder":
-        return Folder(self.url, {path: file for path, file in self.files.items() if keep(path)})
+    def only(self, keep: Callable[[str], object]) -> "SourceFolder":
+        return SourceFolder(self.url, {path: file for path, file in self.files.items() if keep(path)})
+
+    def split(self, roots: Iterable[str]) -> list["SourceFolder"]:
+        """Returns a folder for each of the paths in `roots`, where "" stands for this folder itself.
+
+        Each file goes to the nearest root above it. A file that is below none of them is left out.
+        """
+        parts = {root: SourceFolder(self.locate(root).rstrip("/"), {}) for root in sorted(set(roots))}
+        for path, file in self.files.items():
+            root = posixpath.dirname(path)
+            while root and root not in parts:
+                root = posixpath.dirname(root)
+            if root in parts:
+                parts[root].files[path.removeprefix(f"{root}/")] = file
+        return list(parts.values())
 
     def open(self, path: str) -> IO[bytes]:
         if path not in self.files:
@@ -104,7 +119,7 @@ def _parse_object(text: str, origin: str) -> dict[str, Any]:
     return content
 
 
-def list_folder(url: str) -> Folder:
+def list_folder(url: str) -> SourceFolder:
     """All files under `url` but hidden ones. If it is one file, its folder with that file and its `.txt`."""
     if not storage.exists(url):
         raise UserError(f"{url} does not exist")
@@ -114,11 +129,13 @@ def list_folder(url: str) -> Folder:
         files = {
             path.rpartition("/")[2]: _file(info) for path, info in infos.items() if info and info["type"] == "file"
         }
-        return Folder(url.rpartition("/")[0], files)
+        return SourceFolder(url.rpartition("/")[0], files)
     if storage.is_local(url):
-        return Folder(url, with_retries("list", url, lambda: dict(_walk(Path(url), "", ()))))
+        return SourceFolder(url, with_retries("list", url, lambda: dict(_walk(Path(url), "", ()))))
     found = storage.find(url)
-    return Folder(url, {path: _file(info) for path, info in found.items() if not any(map(_is_junk, path.split("/")))})
+    return SourceFolder(
+        url, {path: _file(info) for path, info in found.items() if not any(map(_is_junk, path.split("/")))}
+    )
 
 
 def _file(info: dict[str, Any]) -> File:
@@ -150,6 +167,6 @@ def last_names(url: str, count: int) -> list[str]:
     return [name for name in re.sub(r"^\w+://[^/]*", "", url).split("/") if name][-count:]
 
 
-def natural(name: str) -> list[Any]:
+def natural_key(name: str) -> list[Any]:
     """A sort key that puts `episode_2` before `episode_10`."""
     return [(int(piece) if index % 2 else 0, piece) for index, piece in enumerate(re.split(r"(\d+)", name))]

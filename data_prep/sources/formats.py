@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from wamkit.configs.errors import format_list
-from wamkit.data_prep.sources.folder import Folder
+from wamkit.data_prep.sources.folder import SourceFolder
 
 CONVERT = "convert the demos to LeRobot v2 or v3"
 SNIFFED_FILES, SNIFFED_BYTES = 32, 1 << 16
@@ -41,7 +41,7 @@ def name_format(paths: Iterable[str]) -> str | None:
     return None
 
 
-def find_actions(folder: Folder) -> str | None:
+def find_actions(folder: SourceFolder) -> str | None:
     """The same for files that lie beside clips. Text counts only where it looks like a table of a robot's values."""
     tables = sorted(path for path, file in folder.files.items() if file.size and _TEXT_TABLE.search(path))
     # One of each naming pattern, since every clip may have its own.
@@ -54,7 +54,7 @@ def find_actions(folder: Folder) -> str | None:
     return name_format(folder.files) or (f"tables of numbers: {format_list(found, 3)}" if found else None)
 
 
-def explain_no_source(folder: Folder) -> str:
+def explain_no_source(folder: SourceFolder) -> str:
     """The end of the message about a folder in which no reader finds anything."""
     if any(re.search(r"(^|/)parts/[0-9a-f]{16}/|(^|/)index/[0-9a-f]{16}/", path) for path in folder.files):
         return (

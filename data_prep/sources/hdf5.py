@@ -3,6 +3,7 @@
 import logging
 import math
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,10 +13,19 @@ import numpy as np
 
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import SourceSettings
-from wamkit.data_prep.sources import base
-from wamkit.data_prep.sources.base import BrokenEpisode, EpisodeRows, FrameRequest, Frames, SourceEpisode, SourceReader
-from wamkit.data_prep.sources.folder import Folder, natural
+from wamkit.data_prep.sources.base import SourceReader, same_rate
+from wamkit.data_prep.sources.episodes import (
+    BrokenEpisode,
+    EpisodeRows,
+    FrameRequest,
+    Frames,
+    SourceEpisode,
+    join_columns,
+    parsing,
+)
+from wamkit.data_prep.sources.folder import SourceFolder, natural_key
 from wamkit.data_prep.sources.hdf5_layouts import Datasets, Demo, find_demos, is_raw_image
+from wamkit.data_prep.sources.names import choose_columns
 from wamkit.data_prep.sources.pictures import decode_image, to_rgb
 
 log = logging.getLogger(__name__)
@@ -35,11 +45,21 @@ class DemoEntry(NamedTuple):
 
 
 class Hdf5Reader(SourceReader):
-    def __init__(self, folder: Folder, settings: SourceSettings) -> None:
+    @classmethod
+    def find_datasets(cls, folder: SourceFolder) -> list[SourceFolder]:
+        parents = {posixpath.dirname(path) for path in folder.files if is_hdf5(path)}
+        # RoboTwin keeps `data` beside `instructions`.
+        return folder.split(re.sub(r"(^|/)data$", "", parent) for parent in parents)
+
+    @classmethod
+    def files_to_read(cls, dataset: SourceFolder) -> SourceFolder:
+        return dataset.only(lambda path: is_hdf5(path) or path.startswith("instructions/"))
+
+    def __init__(self, folder: SourceFolder, settings: SourceSettings) -> None:
         super().__init__(folder, settings)
         self.format = ""
         self.entries: list[DemoEntry] = []
-        for path in sorted(filter(is_hdf5, folder.files), key=natural):
+        for path in sorted(filter(is_hdf5, folder.files), key=natural_key):
             try:
                 with self._open(path) as file:
                     self.entries += [self._entry(path, *found) for found in find_demos(folder, path, file, _list(file))]
@@ -56,7 +76,7 @@ class Hdf5Reader(SourceReader):
     @contextmanager
     def _open(self, path: str) -> Iterator[h5py.File]:
         # h5py reports a damaged structure as any of these.
-        damage = base.parsing(path, KeyError, RuntimeError, TypeError)
+        damage = parsing(path, KeyError, RuntimeError, TypeError)
         with self.folder.open(path) as raw, damage, h5py.File(raw) as file:
             yield file
 
@@ -76,8 +96,8 @@ class Hdf5Reader(SourceReader):
         self.columns = [name for name, data in datasets.items() if data.ndim and name not in demo.cameras.values()]
         numeric = {name: data for name, data in datasets.items() if data.dtype.kind in "fiub" and 0 < data.ndim < 3}
         sizes = {name: math.prod(data.shape[1:]) for name, data in numeric.items() if name not in demo.cameras.values()}
-        self.action = base.choose_columns("action", self.settings.action, demo.action, sizes, self.folder.url)
-        self.state = base.choose_columns("state", self.settings.state, demo.state, sizes, self.folder.url)
+        self.action = choose_columns("action", self.settings.action, demo.action, sizes, self.folder.url)
+        self.state = choose_columns("state", self.settings.state, demo.state, sizes, self.folder.url)
         self.action_dim, self.state_dim = (sum(sizes[name] for name in part) for part in (self.action, self.state))
         if "base_action" in sizes and self.settings.action is None:
             log.warning("%s: the base is left out; prepare.action=action,base_action takes it in", self.folder.url)
@@ -103,7 +123,7 @@ class Hdf5Reader(SourceReader):
             problem = f"it has no {format_list(missing)}"
         elif any(lengths[name] != length for name in names):
             problem = f"its lengths disagree: {format_list(f'{name} {lengths[name]}' for name in names)}"
-        elif demo.fps and not base.same_rate(demo.fps, fps):
+        elif demo.fps and not same_rate(demo.fps, fps):
             problem = f"it runs at {demo.fps:g} fps, and the rest at {fps:g}"
         name = f"{path}/{posixpath.basename(demo.group)}" if demo.group else path
         return SourceEpisode(number, name, max(0, length - demo.action_is_next_row), (path,), problem)
@@ -114,8 +134,8 @@ class Hdf5Reader(SourceReader):
         first, length = int(demo.action_is_next_row), episode.length
         with self._open(path) as file:
             group = file[demo.group or "/"]
-            actions = base.join_columns({name: group[name][first:] for name in self.action}, length)
-            states = base.join_columns({name: group[name][:length] for name in self.state}, length)
+            actions = join_columns({name: group[name][first:] for name in self.action}, length)
+            states = join_columns({name: group[name][:length] for name in self.state}, length)
         if actions is not None and self.options.get("convert_gripper"):
             # From the simulator's −1 for open and 1 for closed to the 1 and 0 of the published datasets and models.
             actions[:, -1] = (1 - actions[:, -1]) / 2

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import h5py
 import numpy as np
 
-from wamkit.data_prep.sources.base import BrokenEpisode
-from wamkit.data_prep.sources.folder import Folder, last_names, natural
+from wamkit.data_prep.sources.episodes import BrokenEpisode
+from wamkit.data_prep.sources.folder import SourceFolder, last_names, natural_key
 from wamkit.data_prep.sources.pictures import count_channels, is_depth
 
 Datasets = dict[str, h5py.Dataset]
@@ -31,13 +31,13 @@ class Demo(NamedTuple):
     action_is_next_row: bool = False
 
 
-def find_demos(folder: Folder, path: str, file: h5py.File, datasets: Datasets) -> Iterator[tuple[Demo, Datasets]]:
+def find_demos(folder: SourceFolder, path: str, file: h5py.File, datasets: Datasets) -> Iterator[tuple[Demo, Datasets]]:
     groups: dict[str, Datasets] = {}
     for name, dataset in datasets.items():
         if match := re.fullmatch(r"(data/[^/]+)/(.+)", name):
             groups.setdefault(match[1], {})[match[2]] = dataset
     if any(is_raw_image(dataset) for group in groups.values() for dataset in group.values()):
-        ordered = sorted(groups, key=natural)
+        ordered = sorted(groups, key=natural_key)
         late = _observes_after_acting(file["data"].attrs, groups[ordered[0]])
         for group in ordered:
             yield _robosuite(path, file, group, groups[group], late), groups[group]
@@ -108,7 +108,7 @@ def _robosuite(path: str, file: h5py.File, group: str, datasets: Datasets, late:
     return Demo("LIBERO", cameras, ["actions"], state, group, texts, None, fps, "mirror" if upright else "half", late)
 
 
-def _robotwin(folder: Folder, path: str, cameras: dict[str, str]) -> Demo:
+def _robotwin(folder: SourceFolder, path: str, cameras: dict[str, str]) -> Demo:
     """It stores only joint positions: a frame's action is the next frame's position."""
     wordings = f"instructions/{posixpath.basename(path).rpartition('.')[0]}.json"
     texts = _texts(folder.read_json(wordings).get("seen")) if wordings in folder.files else ()
@@ -116,7 +116,7 @@ def _robotwin(folder: Folder, path: str, cameras: dict[str, str]) -> Demo:
     return Demo("RoboTwin", cameras, joints, joints, "", texts, _task(folder, path), action_is_next_row=True)
 
 
-def _robotwin_paired(folder: Folder, path: str, cameras: dict[str, str], datasets: Datasets) -> Demo:
+def _robotwin_paired(folder: SourceFolder, path: str, cameras: dict[str, str], datasets: Datasets) -> Demo:
     """The later layout, in which states and actions are already paired. Its `frequency` counts simulator steps."""
     joints = [f"{side}_{part}_joint_states" for side in ("left", "right") for part in ("arm", "ee")]
     action, state = ([f"{kind}/{joint}" for joint in joints] for kind in ("action", "state"))
@@ -128,6 +128,6 @@ def _texts(wordings: Any) -> tuple[str, ...]:
     return tuple(str(text) for text in (wordings if isinstance(wordings, list) else [wordings]) if text)
 
 
-def _task(folder: Folder, path: str) -> str | None:
+def _task(folder: SourceFolder, path: str) -> str | None:
     names = last_names(folder.locate(path), 4)  # TASK/SETTING/data/episode0.hdf5
     return names[0] if len(names) == 4 and names[2] == "data" else None

@@ -7,7 +7,8 @@ import numpy as np
 
 from wamkit.configs.base import Frozen
 from wamkit.configs.spec import MIN_RANGE
-from wamkit.data_prep.sources.base import KINDS, BrokenEpisode, EpisodeRows, Frames, SourceEpisode, SourceReader, let_go
+from wamkit.data_prep.sources.base import SourceReader
+from wamkit.data_prep.sources.episodes import KINDS, BrokenEpisode, EpisodeRows, Frames, SourceEpisode, clear_tracebacks
 
 SAMPLED_EPISODES = 32
 LEAST_RANGE = 0.01  # so that a joint at rest is not measured against its own noise
@@ -42,7 +43,7 @@ def profile_values(reader: SourceReader, episodes: Sequence[SourceEpisode]) -> d
         try:
             sample.append(reader.checked_rows(episode))
         except BrokenEpisode as error:
-            let_go(error)  # it is reported when the episode is prepared
+            clear_tracebacks(error)  # it is reported when the episode is prepared
     return {kind: _profile(reader.names(kind), (rows.values(kind) for rows in sample)) for kind in KINDS}
 
 

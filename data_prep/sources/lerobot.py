@@ -1,6 +1,7 @@
 """Reads LeRobot datasets, with cameras as video files or as images in the tables."""
 
 import posixpath
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -9,11 +10,20 @@ import pyarrow as pa
 
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import NONE, SourceSettings
-from wamkit.data_prep.sources import base
-from wamkit.data_prep.sources.base import BrokenEpisode, EpisodeRows, FrameRequest, Frames, SourceEpisode, SourceReader
-from wamkit.data_prep.sources.folder import Folder
+from wamkit.data_prep.sources.base import SourceReader, same_rate
+from wamkit.data_prep.sources.episodes import (
+    BrokenEpisode,
+    EpisodeRows,
+    FrameRequest,
+    Frames,
+    SourceEpisode,
+    join_columns,
+    parsing,
+)
+from wamkit.data_prep.sources.folder import SourceFolder
 from wamkit.data_prep.sources.lerobot_meta import (
     BOOKKEEPING,
+    INFO,
     VideoSpan,
     read_entries,
     read_info,
@@ -21,19 +31,31 @@ from wamkit.data_prep.sources.lerobot_meta import (
     video_columns,
 )
 from wamkit.data_prep.sources.lerobot_video import Timeline, frames_by_timestamp, frames_in_order
-from wamkit.data_prep.sources.names import declared_names, join_names
+from wamkit.data_prep.sources.names import choose_columns, declared_names, join_names
 from wamkit.data_prep.sources.pictures import decode_image, to_rgb
 from wamkit.data_prep.sources.table import numbers, open_table, read_cells, read_columns
 from wamkit.data_prep.sources.video import is_video, open_video
 
+_DATASET_FILE = re.compile(r"meta/(info|tasks|episodes)[./].*|(?!meta/).*(\.parquet|/.*\.(png|jpe?g))")
 _ACTION_OR_STATE = ("action", "state", "observation.state")
 _MATCH = "prepare.match_frames=order pairs them one by one, and =timestamp goes by the rows' timestamps"
 
 
 class LeRobotReader(SourceReader):
     divisible = False  # frames are counted from an episode's start
+    action_dim = 0
+    state_dim = 0
 
-    def __init__(self, folder: Folder, settings: SourceSettings) -> None:
+    @classmethod
+    def find_datasets(cls, folder: SourceFolder) -> list[SourceFolder]:
+        info_files = [path for path in folder.files if f"/{path}".endswith(f"/{INFO}")]
+        return folder.split(path.removesuffix(INFO).rstrip("/") for path in info_files)
+
+    @classmethod
+    def files_to_read(cls, dataset: SourceFolder) -> SourceFolder:
+        return dataset.only(lambda path: is_video(path) or _DATASET_FILE.fullmatch(path))
+
+    def __init__(self, folder: SourceFolder, settings: SourceSettings) -> None:
         super().__init__(folder, settings)
         self.info = read_info(folder)
         self.format, self.fps = f"LeRobot {self.info.codebase_version}", self.info.fps
@@ -71,10 +93,8 @@ class LeRobotReader(SourceReader):
         given, origin = self.settings, self.folder.url
         could_be_action = any(not name.startswith(("observation", "state")) for name in vectors)
         action = "actions" if "actions" in columns and "action" not in columns else "action"
-        self.action = base.choose_columns(
-            "action", given.action, [action if could_be_action else NONE], columns, origin
-        )
-        self.state = base.choose_columns("state", given.state, [usual if could_be_state else NONE], columns, origin)
+        self.action = choose_columns("action", given.action, [action if could_be_action else NONE], columns, origin)
+        self.state = choose_columns("state", given.state, [usual if could_be_state else NONE], columns, origin)
 
     def _stored_columns(self) -> list[str]:
         for entry in self.entries.values():
@@ -88,7 +108,7 @@ class LeRobotReader(SourceReader):
         folders = {name for path in filter(is_video, self.folder.files) for name in path.split("/")[1:-1]}
         return sorted(name for name in folders if not name.startswith("chunk"))
 
-    def own_names(self, kind: str) -> tuple[str, ...]:
+    def value_names(self, kind: str) -> tuple[str, ...]:
         columns = {}
         for column in self.action if kind == "action" else self.state:
             feature = self.info.features.get(column)
@@ -201,8 +221,8 @@ class LeRobotReader(SourceReader):
         if self.tasks and "task_index" in table.column_names:
             indices = numbers(table, "task_index")[:, 0].tolist()
             instructions = [self._instruction(index) for index in indices]
-        actions = base.join_columns({name: numbers(table, name) for name in self.action}, episode.length)
-        states = base.join_columns({name: numbers(table, name) for name in self.state}, episode.length)
+        actions = join_columns({name: numbers(table, name) for name in self.action}, episode.length)
+        states = join_columns({name: numbers(table, name) for name in self.state}, episode.length)
         return EpisodeRows(instructions[0], instructions, actions, states)
 
     def _instruction(self, index: int) -> str:
@@ -227,7 +247,7 @@ class LeRobotReader(SourceReader):
         entry = self.entries[episode.number]
         if camera in entry.videos:
             with open_video(self.folder, entry.videos[camera].path, request.threads) as video:
-                if self.settings.match_frames == "strict" and not base.same_rate(video.rate, self.info.fps):
+                if self.settings.match_frames == "strict" and not same_rate(video.rate, self.info.fps):
                     raise BrokenEpisode(
                         f"{video.path} runs at {video.rate:.4g} fps, but the rows at {self.fps:g}; {_MATCH}"
                     )
@@ -241,7 +261,7 @@ class LeRobotReader(SourceReader):
         assert entry.table is not None
         rows = [int(entry.table.start) + frame for frame in wanted]
         for frame, cell in zip(wanted, read_cells(self.folder, entry.table.path, camera, rows), strict=True):
-            with base.parsing(f"frame {frame} of {camera} in {entry.table.path}", OverflowError, TypeError):
+            with parsing(f"frame {frame} of {camera} in {entry.table.path}", OverflowError, TypeError):
                 image = (
                     to_rgb(np.array(cell, np.uint8))
                     if isinstance(cell, list)

@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveIn
 
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.load import validate
-from wamkit.data_prep.sources.base import BrokenEpisode
-from wamkit.data_prep.sources.folder import Folder
+from wamkit.data_prep.sources.episodes import BrokenEpisode
+from wamkit.data_prep.sources.folder import SourceFolder
 from wamkit.data_prep.sources.pictures import count_channels, is_depth
 from wamkit.data_prep.sources.table import numbers, read_columns, read_records
 
@@ -82,14 +82,14 @@ def video_columns(camera: str) -> list[str]:
     return [f"videos/{camera}/{name}" for name in ("chunk_index", "file_index", "from_timestamp", "to_timestamp")]
 
 
-def read_info(folder: Folder) -> Info:
+def read_info(folder: SourceFolder) -> Info:
     info = validate(Info, folder.read_json(INFO), folder.locate(INFO))
     if not re.match(r"v?[23](\.|$)", info.codebase_version):
         raise UserError(f"{folder.url} is LeRobot {info.codebase_version}; convert it to v2.0, v2.1 or v3.0")
     return info
 
 
-def read_tasks(folder: Folder) -> dict[int, str]:
+def read_tasks(folder: SourceFolder) -> dict[int, str]:
     """The instruction for each `task_index`; empty if there is no table of them."""
     tasks: dict[int, str] = {}
     for path in [path for path in ("meta/tasks.parquet", "meta/tasks.jsonl") if path in folder.files][:1]:
@@ -102,7 +102,7 @@ def read_tasks(folder: Folder) -> dict[int, str]:
     return tasks
 
 
-def read_entries(folder: Folder, info: Info) -> dict[int, EpisodeEntry]:
+def read_entries(folder: SourceFolder, info: Info) -> dict[int, EpisodeEntry]:
     shared = info.codebase_version.lstrip("v").startswith("3")
     listings = sorted(path for path in folder.files if re.fullmatch(r"meta/episodes(/.*)?\.parquet", path))
     if "meta/episodes.jsonl" in folder.files and not (shared and listings):
@@ -145,7 +145,7 @@ def _number(record: dict[str, Any], key: str, default: float | None, origin: str
     raise UserError(f"{origin}: {key} should be a number, and is {value!r:.50}")
 
 
-def _scan(folder: Folder, tables: list[str]) -> dict[int, VideoSpan]:
+def _scan(folder: SourceFolder, tables: list[str]) -> dict[int, VideoSpan]:
     spans: dict[int, VideoSpan] = {}
     with ThreadPoolExecutor(8) as pool:
         for found in pool.map(partial(_scan_table, folder), tables):
@@ -157,7 +157,7 @@ def _scan(folder: Folder, tables: list[str]) -> dict[int, VideoSpan]:
     return spans
 
 
-def _scan_table(folder: Folder, path: str) -> list[tuple[int, VideoSpan]]:
+def _scan_table(folder: SourceFolder, path: str) -> list[tuple[int, VideoSpan]]:
     try:
         table = read_columns(folder, path, ["episode_index"])
         if not table.num_columns or not len(table):
@@ -174,7 +174,7 @@ def _scan_table(folder: Folder, path: str) -> list[tuple[int, VideoSpan]]:
 class _Paths:
     """Fills the path templates of info.json."""
 
-    def __init__(self, folder: Folder, info: Info) -> None:
+    def __init__(self, folder: SourceFolder, info: Info) -> None:
         self.folder, self.info = folder, info
         self.in_any_chunk = {_CHUNK.sub("", path): path for path in sorted(folder.files)}
 

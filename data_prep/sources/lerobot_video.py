@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from wamkit.data_prep.sources.base import BrokenEpisode, Frames
+from wamkit.data_prep.sources.episodes import BrokenEpisode, Frames
 from wamkit.data_prep.sources.lerobot_meta import EpisodeEntry, VideoSpan
 from wamkit.data_prep.sources.video import Video
 

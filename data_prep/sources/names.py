@@ -1,9 +1,33 @@
 """The names of action and state values, by which sources are matched with each other and with a model."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from wamkit.configs.errors import UserError, format_list
+from wamkit.configs.prepare import NONE
+
+
+def choose_columns(
+    kind: str, configured: Sequence[str] | None, default: Sequence[str], candidates: Collection[str], url: str
+) -> list[str]:
+    """Returns the columns to join into the action or the state.
+
+    Args:
+        kind: `action` or `state`.
+        configured: The columns that the settings name, if they name any.
+        default: The columns that this format usually has.
+        candidates: The numeric columns that the dataset has.
+        url: The dataset, for the error about a missing column.
+    """
+    chosen = list(default if configured is None else configured)
+    if chosen == [NONE]:
+        return []
+    if missing := [name for name in chosen if name not in candidates]:
+        raise UserError(
+            f"{url} has no column {format_list(missing)}; set prepare.{kind} to one or several of "
+            f"{format_list(candidates, 40) or 'its columns'}, or to {NONE}"
+        )
+    return chosen
 
 
 def declared_names(declared: object) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageOps
 
-from wamkit.data_prep.sources.base import BrokenEpisode
+from wamkit.data_prep.sources.episodes import BrokenEpisode
 
 LEAST_SIDE = 16  # a smaller array is a matrix of values
 _DEPTH = re.compile(r"depths?([_-]?(map|image|img|raw|mm|\d+))*($|[./](?!.*(rgb|colou?r)))", re.IGNORECASE)

@@ -8,25 +8,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from wamkit.data_prep.sources.base import BrokenEpisode, parsing
-from wamkit.data_prep.sources.folder import Folder
+from wamkit.data_prep.sources.episodes import BrokenEpisode, parsing
+from wamkit.data_prep.sources.folder import SourceFolder
 
 
 @contextmanager
-def open_table(folder: Folder, path: str) -> Iterator[pq.ParquetFile]:
+def open_table(folder: SourceFolder, path: str) -> Iterator[pq.ParquetFile]:
     with folder.open(path) as file, parsing(path):
         # With a buffer, a large row group of images is streamed rather than read whole.
         yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
-def read_columns(folder: Folder, path: str, columns: Sequence[str]) -> pa.Table:
+def read_columns(folder: SourceFolder, path: str, columns: Sequence[str]) -> pa.Table:
     """Those of the columns that the file has."""
     with open_table(folder, path) as file:
         present = [name for name in dict.fromkeys(columns) if name in file.schema_arrow.names]
         return file.read(present, use_threads=False)
 
 
-def read_records(folder: Folder, path: str) -> Iterator[dict[str, Any]]:
+def read_records(folder: SourceFolder, path: str) -> Iterator[dict[str, Any]]:
     """The rows of a table of metadata, parquet or JSON lines, without their statistics."""
     if path.endswith(".jsonl"):
         yield from folder.read_json_lines(path)
@@ -53,7 +53,7 @@ def numbers(table: pa.Table, name: str) -> np.ndarray:
     return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False).reshape(len(table), -1)
 
 
-def read_cells(folder: Folder, path: str, column: str, rows: Sequence[int]) -> Iterator[Any]:
+def read_cells(folder: SourceFolder, path: str, column: str, rows: Sequence[int]) -> Iterator[Any]:
     """One column's entries in the ascending `rows`, a few in memory at a time."""
     with open_table(folder, path) as file:
         if column not in file.schema_arrow.names:

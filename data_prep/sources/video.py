@@ -10,8 +10,8 @@ from av.container import InputContainer
 from av.sidedata.sidedata import SideDataContainer, Type
 from av.video.reformatter import VideoReformatter
 
-from wamkit.data_prep.sources.base import BrokenEpisode, parsing
-from wamkit.data_prep.sources.folder import Folder
+from wamkit.data_prep.sources.episodes import BrokenEpisode, parsing
+from wamkit.data_prep.sources.folder import SourceFolder
 
 SUFFIXES = (
     ".mp4",
@@ -138,7 +138,7 @@ class Video:
 
 
 @contextmanager
-def open_video(folder: Folder, path: str, threads: int = 1) -> Iterator[Video]:
+def open_video(folder: SourceFolder, path: str, threads: int = 1) -> Iterator[Video]:
     if not folder.files[path].size:
         raise BrokenEpisode(f"{path} is empty")
     with (

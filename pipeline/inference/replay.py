@@ -55,12 +55,12 @@ def replay(actor: ReplayPolicy, source: str, settings: PrepareSettings, number: 
     cameras = reader.choose_cameras() if reader.settings.cameras else list(map(reader.find_camera, actor.cameras))
     if len(cameras) != len(actor.cameras):
         raise UserError(f"prepare.cameras should name a camera for each of {format_list(actor.cameras)}")
-    episode = _choose(reader.episodes(cameras, actor.fps), number, source)
+    episode = _choose(reader.checked_episodes(cameras, actor.fps), number, source)
     rows, steps = reader.checked_rows(episode), range(0, episode.length, replan)
     assert rows.actions is not None
     request, chunks = FrameRequest(episode, list(steps), actor.fps), []
     with ExitStack() as stack:
-        streams = [stack.enter_context(closing(reader.frames(name, request))) for name in cameras]
+        streams = [stack.enter_context(closing(reader.checked_frames(name, request))) for name in cameras]
         for step, *frames in zip(tqdm(steps, "replaying", delay=2, disable=None), *streams, strict=True):
             frames = [frame[..., 2::-1] if reader.settings.swap_red_blue else frame[..., :3] for frame in frames]
             state = rows.states[step] if actor.state_dim and rows.states is not None else None

@@ -16,12 +16,15 @@ FILE_VALUES = 250_000_000
 
 
 class LoraAdapter(Frozen):
+    """What a LoRA run records so that its adapters can be merged into the frozen base weights."""
+
     base_files: list[str]
     base_hash: str
     scale: float
-    factors: dict[str, tuple[str, str]]  # a frozen weight, and the A and B for which it gains scale · B·A
+    factors: dict[str, tuple[str, str]]  # by frozen weight, the names of A and B; merging adds scale · B·A
 
     def base(self, run_dir: str) -> TensorFiles:
+        """Returns the frozen weights in `run_dir`, after checking that the adapter was trained on them."""
         tensors = TensorFiles(storage.join(run_dir, "base", name) for name in self.base_files)
         if _hash(tensors) != self.base_hash:
             raise UserError(f"{run_dir}/base is not the model that this adapter was trained on; restore that folder")
@@ -31,7 +34,17 @@ class LoraAdapter(Frozen):
 def write_base(
     run_dir: str, read: Callable[[str], Tensor], shapes: Shapes, dtype: torch.dtype
 ) -> tuple[list[str], str]:
-    """The files' names, and their hash. With its own copy, a run cannot meet another base than the one it began on."""
+    """Copies the frozen weights into a run's folder, so that the run keeps the base that it began on.
+
+    Args:
+        run_dir: The run's folder.
+        read: Returns a weight, given its name.
+        shapes: The names and shapes of the weights to copy.
+        dtype: The type to store them in.
+
+    Returns:
+        The names of the files, and a hash of their content.
+    """
     groups = group_names(shapes, FILE_VALUES)
     files = [f"base-{number:05d}.safetensors" for number in range(len(groups))]
     urls = [storage.join(run_dir, "base", file) for file in files]
@@ -44,11 +57,13 @@ def _hash(tensors: TensorFiles) -> str:
     return hashlib.sha256(json.dumps(tensors.checksums, sort_keys=True).encode()).hexdigest()
 
 
-class Merged(Mapping[str, Tensor]):
-    """The weights of a plain model, each made when it is asked for."""
+class MergedWeights(Mapping[str, Tensor]):
+    """The base weights with the adapters merged in, as a plain model has them. Each is computed when it is read."""
 
     def __init__(self, adapter: LoraAdapter, base: TensorFiles, trained: TensorFiles) -> None:
-        self._adapter, self._base, self._trained = adapter, base, trained
+        self._adapter = adapter
+        self._base = base
+        self._trained = trained
         self.checksums = base.checksums | trained.checksums
         factors = {name for pair in adapter.factors.values() for name in pair}
         self.shapes = base.shapes | {name: shape for name, shape in trained.shapes.items() if name not in factors}
@@ -56,8 +71,8 @@ class Merged(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._adapter.factors:
             return self._base[name] if name in self._base else self._trained[name]
-        a, b = (self._trained[factor] for factor in self._adapter.factors[name])
-        return self._base[name].float().addmm_(b, a, alpha=self._adapter.scale)
+        lora_a, lora_b = (self._trained[factor] for factor in self._adapter.factors[name])
+        return self._base[name].float().addmm_(lora_b, lora_a, alpha=self._adapter.scale)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.shapes)

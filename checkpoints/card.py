@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from wamkit.checkpoints.folder import CARD, PLOT, Config
+from wamkit.checkpoints.folder import CARD, PLOT, ModelConfig
 from wamkit.configs.errors import UserError
 from wamkit.configs.spec import HORIZON
 
@@ -24,25 +24,36 @@ PARADIGMS = {
 }
 
 
-def card_files(config: Config, metrics: Sequence[dict[str, Any]] = ()) -> dict[str, bytes]:
+def card_files(config: ModelConfig, metrics: Sequence[dict[str, Any]] = ()) -> dict[str, bytes]:
+    """Returns the card's files by name. The lines of a run's `metrics` give it a plot of the loss."""
     steps = [row for row in metrics if row.get("loss") is not None]
-    sections = [_header(config), _usage(config), _interface(config), _training(config)]
+    sections = [_header(config), _usage(config), _inputs_and_outputs(config), _training(config)]
+    plots = {}
     if steps:
         sections.append(f"![The video and action losses by step]({PLOT})")
-    return {CARD: ("\n\n".join(sections) + "\n").encode()} | ({PLOT: _plot(steps)} if steps else {})
+        plots[PLOT] = _plot(steps)
+    return {CARD: ("\n\n".join(sections) + "\n").encode(), **plots}
 
 
-def card_for_hub(card: bytes, repo: str, revision: str | None, config: Config, results: dict[str, Any]) -> bytes:
-    """The folder's card as its owner left it, with the Hub name in its snippet and a table of `results` files."""
+def card_for_hub(card: bytes, repo: str, revision: str | None, config: ModelConfig, results: dict[str, Any]) -> bytes:
+    """Returns the card to publish.
+
+    Args:
+        card: The folder's card, with any edits that its owner made.
+        repo: The Hub name, which goes into the card's code example.
+        revision: The tag or branch for that example.
+        config: The model's config, against which the results are checked.
+        results: The content of evaluations' results files, by URL. Each becomes a row of a table.
+    """
     name = ", ".join(json.dumps(word) for word in (repo, revision) if word)
     card = card.replace(THIS_FOLDER.encode(), f"from_pretrained({name})".encode())
     if not results:
         return card
-    rows = [_result(url, result, config) for url, result in results.items()]
+    rows = [_result_row(url, result, config) for url, result in results.items()]
     return card + f"\n## Evaluation\n\n{_table(['Benchmark', 'Success', 'Episodes'], rows)}\n".encode()
 
 
-def _result(url: str, result: Any, config: Config) -> tuple[str, str, int]:
+def _result_row(url: str, result: Any, config: ModelConfig) -> tuple[str, str, int]:
     match result:
         case {"weights_hash": str(other)} if other != config.weights_hash:
             raise UserError(f"{url} is an evaluation of other weights")
@@ -53,15 +64,15 @@ def _result(url: str, result: Any, config: Config) -> tuple[str, str, int]:
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(_plain, line)) + " |" for line in lines)
+    return "\n".join("| " + " | ".join(map(_escape, line)) + " |" for line in lines)
 
 
-def _plain(value: object) -> str:
-    """Users' words, as text that Markdown leaves alone."""
+def _escape(value: object) -> str:
+    """Returns `value` as text that Markdown shows as it is, since it may hold a user's words."""
     return re.sub(r"([\\`*\[\]|])", r"\\\1", html.escape(" ".join(str(value).split()), quote=False))
 
 
-def _header(config: Config) -> str:
+def _header(config: ModelConfig) -> str:
     base = f"base_model: {config.origin.base_model}\n" if config.origin.base_model else ""
     paradigm = config.spec.architecture.paradigm
     return f"""---
@@ -79,12 +90,12 @@ A robot policy of {config.parameters:,} parameters in {config.precision}, of the
 {PARADIGMS[paradigm]}"""
 
 
-def _usage(config: Config) -> str:
+def _usage(config: ModelConfig) -> str:
     inputs = config.spec.inputs
-    images = "".join(
-        f"        {json.dumps(t.camera, ensure_ascii=False)}: np.zeros(({t.height}, {t.width}, 3), np.uint8),\n"
-        for t in inputs.tiles
-    )
+    images = ""
+    for tile in inputs.tiles:
+        camera = json.dumps(tile.camera, ensure_ascii=False)
+        images += f"        {camera}: np.zeros(({tile.height}, {tile.width}, 3), np.uint8),\n"
     state = f"    state=np.zeros({inputs.state_dim}),\n" if inputs.state_dim else ""
     return f"""## Use
 
@@ -105,25 +116,25 @@ print(actions.shape)
 `wam serve` offers it to openpi's robot clients. Check it with `wam replay` before a robot moves."""
 
 
-def _interface(config: Config) -> str:
-    inputs, a = config.spec.inputs, config.spec.architecture
+def _inputs_and_outputs(config: ModelConfig) -> str:
+    inputs = config.spec.inputs
+    architecture = config.spec.architecture
+    units = "in the robot's own units"
     rows = [(tile.camera, f"RGB, uint8, of any size; resized to {tile.height}×{tile.width}") for tile in inputs.tiles]
-    rows += [
-        ("State", f"{inputs.state_dim} values, in the robot's own units" if inputs.state_dim else "none"),
-        ("Prompt", inputs.prompt),
-        (
-            "Actions",
-            f"{HORIZON} steps at {inputs.fps:g} Hz, each of {inputs.action_dim} values in the robot's own units",
-        ),
-        *([("Action values", ", ".join(inputs.action_names))] if inputs.action_names else []),
-        *([("State values", ", ".join(inputs.state_names))] if inputs.state_names else []),
-        ("Encoders", inputs.encoders.name),
-        ("Sampling", f"{a.action_steps} steps; shifts {a.video_shift:g} (video) and {a.action_shift:g} (actions)"),
-    ]
+    rows.append(("State", f"{inputs.state_dim} values, {units}" if inputs.state_dim else "none"))
+    rows.append(("Prompt", inputs.prompt))
+    rows.append(("Actions", f"{HORIZON} steps at {inputs.fps:g} Hz, each of {inputs.action_dim} values {units}"))
+    if inputs.action_names:
+        rows.append(("Action values", ", ".join(inputs.action_names)))
+    if inputs.state_names:
+        rows.append(("State values", ", ".join(inputs.state_names)))
+    rows.append(("Encoders", inputs.encoders.name))
+    shifts = f"{architecture.video_shift:g} (video) and {architecture.action_shift:g} (actions)"
+    rows.append(("Sampling", f"{architecture.action_steps} steps; shifts {shifts}"))
     return "## Inputs and outputs\n\n" + _table(["Name", "Form"], rows)
 
 
-def _training(config: Config) -> str:
+def _training(config: ModelConfig) -> str:
     origin = config.origin
     if origin.kind == "import":
         return "## Training\n\nImported from a checkpoint in Fast-WAM's format, which records neither recipe nor data."

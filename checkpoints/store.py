@@ -1,4 +1,4 @@
-"""A run's checkpoints. They have no layout: each weight is whole, so any number of ranks resumes them."""
+"""Finds, reads and commits a run's checkpoints. Each weight is stored whole, so any number of ranks can resume."""
 
 import hashlib
 import logging
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from pydantic import field_validator
 from torch import Tensor
 
-from wamkit.checkpoints.adapter import LoraAdapter, Merged
+from wamkit.checkpoints.adapter import LoraAdapter, MergedWeights
 from wamkit.checkpoints.metrics import read_metrics
 from wamkit.checkpoints.tensors import TensorFiles
 from wamkit.configs.base import Frozen
@@ -24,13 +24,14 @@ log = logging.getLogger(__name__)
 T = TypeVar("T", bound=Frozen)
 
 VERSION = 2
-MANIFEST, RUN = "manifest.json", "run.json"
+MANIFEST = "manifest.json"
+RUN = "run.json"
 # The float32 master weights and Adam's two moments, each in files of its own under the weights' names.
 KINDS = ("weights", "exp_avg", "exp_avg_sq")
 
 
 class Run(Frozen):
-    """What a run is. It is in `run.json`, and in each checkpoint's manifest."""
+    """What defines a run: its settings, model and data. It is stored in `run.json` and in each checkpoint."""
 
     id: str
     settings: dict[str, dict[str, Any]]  # as plain data, so that a later release reads it whatever it renames
@@ -48,73 +49,86 @@ class Run(Frozen):
         return upgrade_settings(settings)
 
     def found_in(self, run_dir: str) -> Self:
-        """The run as it is in that folder. A copy can go its own way, so in a new folder it gets a new id."""
+        """Returns the run as it is in `run_dir`. A copy in another folder gets a new id, since it can diverge."""
         here = storage.resolved(run_dir)
         is_home = here == (self.home or storage.resolved(self.settings["run"]["dir"] or run_dir))
-        new_id = f"{family(self.id)}-{hashlib.sha256(here.encode()).hexdigest()[:6]}"
+        new_id = f"{run_family(self.id)}-{hashlib.sha256(here.encode()).hexdigest()[:6]}"
         return self.model_copy(update={"id": self.id if is_home else new_id, "home": here})
 
 
 class RunFile(Run):
+    """The content of `run.json`."""
+
     saved_step: int | None = None  # the last that was committed; format 1 does not say
 
 
-def family(run_id: str) -> str:
-    """What a run and its copies share of their ids."""
+def run_family(run_id: str) -> str:
+    """Returns the part of `run_id` that a run shares with its copies."""
     return run_id.partition("-")[0]
 
 
 class Progress(Frozen):
+    """How far a run has come."""
+
     step: int = 0
     samples: int = 0  # the loader's whole state
     updates: int = 0  # Adam's own count, which leaves out skipped steps
 
 
 class CheckpointManifest(Frozen):
+    """The content of a checkpoint's `manifest.json`, which is written last and so commits the checkpoint."""
+
     run: Run
     progress: Progress
     files: dict[str, list[str]]  # for each of KINDS
 
 
 class Checkpoint(NamedTuple):
+    """A committed checkpoint, and the folder that holds it."""
+
     url: str
     manifest: CheckpointManifest
 
     def tensors(self, kind: str = "weights") -> TensorFiles:
+        """Opens the tensors of one of `KINDS`."""
         return TensorFiles(storage.join(self.url, name) for name in self.manifest.files[kind])
 
     @property
     def run_dir(self) -> str:
+        """The folder of the run that holds this checkpoint."""
         return storage.absolute(self.url).rsplit("/", 2)[0]
 
     def model_weights(self) -> Mapping[str, Tensor]:
-        """Those of a plain model: a LoRA run's adapters are merged into its base."""
+        """Opens the weights as a plain model has them. A LoRA run's adapters are merged into its base."""
         adapter = self.manifest.run.adapter
-        return Merged(adapter, adapter.base(self.run_dir), self.tensors()) if adapter else self.tensors()
+        return MergedWeights(adapter, adapter.base(self.run_dir), self.tensors()) if adapter else self.tensors()
 
 
 def checkpoint_url(run_dir: str, step: int) -> str:
+    """Returns the folder of the checkpoint of `step` in `run_dir`."""
     return storage.join(run_dir, "checkpoints", f"step-{step:08d}")
 
 
 def _listed_steps(run_dir: str) -> list[int]:
     names = storage.list_names(storage.join(run_dir, "checkpoints"))
-    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{8,}", name))
+    return sorted(int(name.removeprefix("step-")) for name in names if re.fullmatch(r"step-\d{8,}", name))
 
 
 def begun_steps(run_dir: str) -> list[int]:
-    """Those that have a folder, whether committed or not."""
+    """Returns the sorted steps that have a checkpoint folder in `run_dir`, whether committed or not."""
     steps = _listed_steps(run_dir)
     # Some S3 servers go on listing a folder whose files have all been removed.
     return [step for step in steps if storage.is_local(run_dir) or storage.list_names(checkpoint_url(run_dir, step))]
 
 
 def committed_steps(run_dir: str) -> list[int]:
-    return [s for s in _listed_steps(run_dir) if storage.exists(storage.join(checkpoint_url(run_dir, s), MANIFEST))]
+    """Returns the sorted steps whose checkpoint in `run_dir` has a manifest."""
+    steps = _listed_steps(run_dir)
+    return [step for step in steps if storage.exists(storage.join(checkpoint_url(run_dir, step), MANIFEST))]
 
 
 def saved_step(run_dir: str) -> int:
-    """The last step that the run is known to have committed, even if that checkpoint is gone; or else 0."""
+    """Returns the last step that the run is known to have committed, even if that checkpoint is gone, or else 0."""
     try:
         run = read_run(run_dir) if storage.exists(storage.join(run_dir, RUN)) else None
     except CorruptFile:
@@ -132,13 +146,18 @@ def saved_step(run_dir: str) -> int:
 
 
 def read_checkpoint(url: str) -> Checkpoint:
+    """Reads the manifest of the checkpoint folder `url`."""
     file = storage.join(url, MANIFEST)
     return Checkpoint(url, _read(CheckpointManifest, file, "checkpoint"))
 
 
 def latest_checkpoint(run_dir: str, before: int | None = None) -> Checkpoint | None:
-    """The last one whose manifest can be read, or the last such `before` a step. None if there never was one."""
-    saved, steps = saved_step(run_dir), committed_steps(run_dir)
+    """Returns the last checkpoint in `run_dir` whose manifest can be read, or None if the run never had one.
+
+    With `before`, only checkpoints of earlier steps count. Raises a UserError if the run had some and none is left.
+    """
+    saved = saved_step(run_dir)
+    steps = committed_steps(run_dir)
     for step in reversed(steps):
         try:
             if before is None or step < before:
@@ -154,7 +173,7 @@ def latest_checkpoint(run_dir: str, before: int | None = None) -> Checkpoint | N
 
 
 def refuse_shared_checkpoints(run_dir: str, home: str | None) -> None:
-    """Refuses a `checkpoints` that links to another run's. `home` is that of the last checkpoint in it."""
+    """Refuses a `checkpoints` folder that links to another run's. `home` is the `Run.home` of its last checkpoint."""
     own = storage.join(run_dir, "checkpoints")
     if not storage.is_link(own):
         return
@@ -169,13 +188,14 @@ def refuse_shared_checkpoints(run_dir: str, home: str | None) -> None:
 
 
 def find_checkpoint(url: str, step: int | None = None) -> Checkpoint:
-    """The checkpoint at `url`, or that of the run at `url` at `step` (by default, its last)."""
+    """Returns the checkpoint at `url`. If `url` is a run, returns its checkpoint of `step`, by default the last."""
     if not storage.exists(url):
         raise UserError(f"{url} does not exist")
     if step is None and storage.exists(storage.join(url, MANIFEST)):
         return read_checkpoint(url)
     # In this order, a job that commits meanwhile cannot make its last checkpoint look lost.
-    saved, steps = saved_step(url), committed_steps(url)
+    saved = saved_step(url)
+    steps = committed_steps(url)
     if not steps:
         raise UserError(f"{url} has no committed checkpoint; give the run.dir of `wam train`")
     if step is None and saved > steps[-1]:
@@ -186,18 +206,20 @@ def find_checkpoint(url: str, step: int | None = None) -> Checkpoint:
 
 
 def commit(run_dir: str, manifest: CheckpointManifest) -> None:
-    """Call it once every rank's files are stored."""
+    """Marks a checkpoint as complete by writing its `manifest`. Call it once every rank's files are stored."""
     url = storage.join(checkpoint_url(run_dir, manifest.progress.step), MANIFEST)
     storage.write_manifest(url, "checkpoint", VERSION, manifest.model_dump(mode="json"))
     write_run(run_dir, manifest.run, manifest.progress.step)
 
 
 def write_run(run_dir: str, run: Run, saved_step: int = 0) -> None:
+    """Writes `run.json`, which records `run` and the last step that was committed."""
     content = run.model_dump(mode="json") | {"saved_step": saved_step}
     storage.write_manifest(storage.join(run_dir, RUN), "run", VERSION, content)
 
 
 def read_run(run_dir: str) -> RunFile:
+    """Reads the `run.json` of `run_dir`."""
     return _read(RunFile, storage.join(run_dir, RUN), "run")
 
 
@@ -210,7 +232,9 @@ def _read(kind: type[T], url: str, name: str) -> T:
 
 
 def describe_run(run_dir: str) -> dict[str, Any]:
-    run, steps = read_run(run_dir), committed_steps(run_dir)
+    """Returns what `wam inspect` shows of the run in `run_dir`."""
+    run = read_run(run_dir)
+    steps = committed_steps(run_dir)
     return {
         "kind": "run",
         "paradigm": run.spec.architecture.paradigm,

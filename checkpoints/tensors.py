@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
 
 
 class TensorFiles(Mapping[str, Tensor]):
-    """The tensors of some files. Each look-up reads that tensor's bytes alone, and checks them.
+    """The tensors of the safetensors files at `urls`. Each look-up reads only that tensor's bytes, and checks them.
 
     The safetensors library reads only whole local files, and a checkpoint in a bucket is larger than a node's disk.
     """
@@ -48,16 +48,8 @@ class TensorFiles(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         entry = self._entries[name]
         tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-
-        def read(fs: AbstractFileSystem, path: str) -> int:
-            # Told the size, a remote store need not be asked for it with every tensor.
-            end = entry.start + tensor.nbytes
-            is_local = storage.is_local(entry.url)
-            with fs.open(path, "rb") if is_local else storage.RemoteFile(entry.url, end, cache_type="none") as file:
-                file.seek(entry.start)
-                return int(file.readinto(_bytes_of(tensor)))
-
-        if storage.call("read", entry.url, read) != tensor.nbytes or entry.checksum not in (None, _checksum(tensor)):
+        bytes_read = _read_into(_bytes_of(tensor), entry.url, entry.start)
+        if bytes_read != tensor.nbytes or entry.checksum not in (None, _checksum(tensor)):
             raise CorruptFile(f"{entry.url} is damaged: the bytes of {name} are not those that were written")
         return tensor
 
@@ -71,8 +63,24 @@ class TensorFiles(Mapping[str, Tensor]):
         return len(self._entries)
 
 
+def _read_into(buffer: memoryview, url: str, start: int) -> int:
+    """Fills `buffer` with the bytes of the file at `url` from `start` on, and returns how many there were."""
+
+    def read_local(fs: AbstractFileSystem, path: str) -> int:
+        with fs.open(path, "rb") as file:
+            file.seek(start)
+            return int(file.readinto(buffer))
+
+    if storage.is_local(url):
+        return storage.call("read", url, read_local)
+    data = storage.read_range(url, start, start + len(buffer)) if len(buffer) else b""
+    if len(data) == len(buffer):
+        buffer[:] = data
+    return len(data)
+
+
 def write_tensors(url: str, tensors: dict[str, Tensor]) -> None:
-    """One ordinary safetensors file, with each tensor's checksum in its metadata."""
+    """Writes `tensors` to `url` as one ordinary safetensors file, with their checksums in its metadata."""
     checksums = json.dumps({name: _checksum(tensor) for name, tensor in tensors.items()})
 
     def fill(path: Path) -> None:
@@ -82,16 +90,18 @@ def write_tensors(url: str, tensors: dict[str, Tensor]) -> None:
         try:
             save_file(tensors, path, metadata={"crc32": checksums})
         except SafetensorError as error:
-            if not (number := re.search(r"os error (\d+)", str(error))):
+            match = re.search(r"os error (\d+)", str(error))
+            if not match:
                 raise
-            raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
+            number = int(match[1])
+            raise OSError(number, os.strerror(number)) from None
         path.chmod(mode)
 
     storage.write_with(url, fill)
 
 
 def group_names(shapes: Shapes, max_values: int) -> list[list[str]]:
-    """The names in order, cut into files of at most `max_values` values (or one larger tensor)."""
+    """Splits the names of `shapes`, in order, into groups of at most `max_values` values, or of one larger tensor."""
     groups: list[list[str]] = []
     room = 0
     for name, shape in shapes.items():
@@ -104,12 +114,15 @@ def group_names(shapes: Shapes, max_values: int) -> list[list[str]]:
 
 
 def shapes_of(tensors: Mapping[str, Tensor]) -> Shapes:
-    """Without reading them, where they are read on demand."""
+    """Returns the shape of each of `tensors`. Tensors that are read on demand are not read for this."""
     return getattr(tensors, "shapes", None) or {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
 def check_shapes(wanted: Shapes, found: Shapes, origin: str) -> None:
-    """Refuses anything but exactly the `wanted` tensors: a weight left at random would load cleanly and act badly."""
+    """Raises a UserError unless the shapes `found` in `origin` are exactly the `wanted` ones.
+
+    A weight that was left at its random start would load cleanly, and the model would act badly.
+    """
     problems = {
         "missing": [name for name in wanted if name not in found],
         "extra": [name for name in found if name not in wanted],
@@ -119,7 +132,8 @@ def check_shapes(wanted: Shapes, found: Shapes, origin: str) -> None:
             if found.get(name, shape) != shape
         ],
     }
-    if lines := [f"  {len(names)} {kind}: {format_list(names, 4)}" for kind, names in problems.items() if names]:
+    lines = [f"  {len(names)} {kind}: {format_list(names, 4)}" for kind, names in problems.items() if names]
+    if lines:
         raise UserError("\n".join([f"the tensors of {origin} do not fit the model:", *lines]))
 
 
@@ -142,7 +156,8 @@ def _read_header(url: str) -> dict[str, _Entry]:
         entries = {}
         for name, item in header.items():
             first, end = item["data_offsets"]
-            dtype, shape = DTYPES[item["dtype"]], tuple(item["shape"])
+            dtype = DTYPES[item["dtype"]]
+            shape = tuple(item["shape"])
             if start + end > size or end - first != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"it is cut short at {name}")
             entries[name] = _Entry(url, start + first, dtype, shape, checksums.get(name))

@@ -1,4 +1,4 @@
-"""The base classes and field types of all settings and stored records."""
+"""The base class and field types of all settings and stored records."""
 
 from typing import Annotated, Any, TypeVar
 
@@ -28,12 +28,6 @@ class Frozen(BaseModel):
         if isinstance(value, bool) and not isinstance(parsed, bool):
             raise ValueError(f"{field.field_name} takes a number, not {str(value).lower()}")
         return parsed
-
-
-class Described(Frozen):
-    """Settings that a user types. The string under each field is its description, which `wam settings` prints."""
-
-    model_config = ConfigDict(use_attribute_docstrings=True)
 
 
 def _as_list(value: Any) -> Any:

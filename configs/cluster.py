@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from wamkit.configs.base import Described
+from wamkit.configs.base import Frozen
 from wamkit.configs.errors import UserError
 from wamkit.configs.files import read_yaml
 from wamkit.configs.load import validate
@@ -55,74 +55,82 @@ class GpuRequest(NamedTuple):
     other_gres: tuple[str, ...] = ()
 
 
-class Cluster(Described):
+class Cluster(Frozen):
     """The cluster file, which `--cluster FILE` names. It says how to ask Slurm for nodes."""
 
-    partition: Line | None = None
-    """The partition for all jobs. If it is unset, Slurm's default is used."""
-
-    cpu_partition: Line | None = None
-    """The partition for the jobs that need no GPU. If it is unset, they go to `partition`."""
-
-    account: Line | None = None
-    """The account that the jobs are charged to. If it is unset, Slurm's default is used."""
-
-    nodes: PositiveInt = 1
-    """The number of nodes of the training job."""
-
-    gpus: NonNegativeInt = 8
-    """The number of GPUs on each training node. With 0, `launch.processes` ranks run on the CPUs of each node."""
-
-    gpu_type: Line | None = None
-    """Slurm's name for the type of GPU, such as `h100`. If it is unset, any type will do."""
-
-    cpus: PositiveInt | None = None
-    """The number of CPUs on each training node. If it is unset, there are 8 for each GPU."""
-
-    memory: Line | None = None
-    """The host memory of each training node, in a form that sbatch takes, such as `500G`. `wam plan` tells how much
-    saving a checkpoint needs. If it is unset, Slurm's default is used.
-    """
-
-    small_memory: Line | None = "48G"
-    """The host memory of each job other than training. With `null`, it is left to Slurm, or to `mem-per-cpu` in
-    `sbatch`.
-    """
-
-    time: str = "24:00:00"
-    """The time limit of each job, in any form that sbatch takes. A job that reaches it saves and requeues itself."""
-
-    warning_minutes: PositiveFloat = 10
-    """How many minutes before the time limit a job is told to save. Allow time to write a checkpoint, which is 72 GB
-    for the full model.
-    """
-
-    setup: Annotated[tuple[str, ...], BeforeValidator(_as_lines)] = ()
-    """Shell lines that run before each job, such as `module load cuda`. Keep keys and tokens out of them."""
-
-    sbatch: SbatchOptions = {}  # noqa: RUF012
-    """More sbatch options, by name; `true` is a flag with no value. Each option goes to the jobs that it suits
-    (docs/slurm.md).
-    """
-
-    cpu_sbatch: SbatchOptions = {}  # noqa: RUF012
-    """The sbatch options for the jobs that need no GPU, on top of `sbatch`. They may include `account`, `time`,
-    `cpus-per-task` and `mem`. If your site demands a `qos` of every job, repeat it here.
-    """
-
-    outage_requeues: NonNegativeInt = 10
-    """How many times in a row a job is requeued because its storage cannot be reached, before it fails."""
-
-    offline: bool = False
-    """Whether the compute nodes lack internet access. If so, `wam fetch` must download everything before a job is
-    queued.
-    """
-
-    prepare_jobs: PositiveInt = 8
-    """The number of jobs in the array that prepares data. Each has one GPU."""
-
-    jobs_dir: Line = "runs/jobs"
-    """The folder for job scripts, logs and the copy of the code. The compute nodes must be able to see it."""
+    partition: Line | None = Field(
+        default=None, description="The partition for all jobs. If it is unset, Slurm's default is used."
+    )
+    cpu_partition: Line | None = Field(
+        default=None, description="The partition for the jobs that need no GPU. If it is unset, they go to `partition`."
+    )
+    account: Line | None = Field(
+        default=None, description="The account that the jobs are charged to. If it is unset, Slurm's default is used."
+    )
+    nodes: PositiveInt = Field(default=1, description="The number of nodes of the training job.")
+    gpus: NonNegativeInt = Field(
+        default=8,
+        description="The number of GPUs on each training node. With 0, `launch.processes` ranks run on the CPUs of "
+        "each node.",
+    )
+    gpu_type: Line | None = Field(
+        default=None, description="Slurm's name for the type of GPU, such as `h100`. If it is unset, any type will do."
+    )
+    cpus: PositiveInt | None = Field(
+        default=None, description="The number of CPUs on each training node. If it is unset, there are 8 for each GPU."
+    )
+    memory: Line | None = Field(
+        default=None,
+        description="The host memory of each training node, in a form that sbatch takes, such as `500G`. `wam plan` "
+        "tells how much saving a checkpoint needs. If it is unset, Slurm's default is used.",
+    )
+    small_memory: Line | None = Field(
+        default="48G",
+        description="The host memory of each job other than training. With `null`, it is left to Slurm, or to "
+        "`mem-per-cpu` in `sbatch`.",
+    )
+    time: str = Field(
+        default="24:00:00",
+        description="The time limit of each job, in any form that sbatch takes. A job that reaches it saves and "
+        "requeues itself.",
+    )
+    warning_minutes: PositiveFloat = Field(
+        default=10,
+        description="How many minutes before the time limit a job is told to save. Allow time to write a checkpoint, "
+        "which is 72 GB for the full model.",
+    )
+    setup: Annotated[tuple[str, ...], BeforeValidator(_as_lines)] = Field(
+        default=(),
+        description="Shell lines that run before each job, such as `module load cuda`. Keep keys and tokens out of "
+        "them.",
+    )
+    sbatch: SbatchOptions = Field(
+        default={},
+        description="More sbatch options, by name; `true` is a flag with no value. Each option goes to the jobs that "
+        "it suits (docs/slurm.md).",
+    )
+    cpu_sbatch: SbatchOptions = Field(
+        default={},
+        description="The sbatch options for the jobs that need no GPU, on top of `sbatch`. They may include "
+        "`account`, `time`, `cpus-per-task` and `mem`. If your site demands a `qos` of every job, repeat it here.",
+    )
+    outage_requeues: NonNegativeInt = Field(
+        default=10,
+        description="How many times in a row a job is requeued because its storage cannot be reached, before it fails.",
+    )
+    offline: bool = Field(
+        default=False,
+        description="Whether the compute nodes lack internet access. If so, `wam fetch` must download everything "
+        "before a job is queued.",
+    )
+    prepare_jobs: PositiveInt = Field(
+        default=8, description="The number of jobs in the array that prepares data. Each has one GPU."
+    )
+    jobs_dir: Line = Field(
+        default="runs/jobs",
+        description="The folder for job scripts, logs and the copy of the code. The compute nodes must be able to see "
+        "it.",
+    )
 
     @property
     def minutes(self) -> float:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from wamkit.configs.base import CommaList, Described
+from wamkit.configs.base import CommaList, Frozen
 from wamkit.configs.spec import HORIZON
 
 PAPER_SEED = 42
@@ -13,45 +13,54 @@ EvalProtocol = Literal["default", "paper", "paper-like"]
 EXECUTION_OPTIONS = ("workers", "timeout", "jobs", "videos")
 
 
-class EvalSettings(Described):
+class EvalSettings(Frozen):
     """The options of `wam eval`: which episodes are played, what happens in each, and how they are run."""
 
-    tasks: CommaList[str] = ()
-    """The tasks to play, or `all`. In LIBERO, the name of a suite stands for all of its tasks. Each benchmark has its
-    own default.
-    """
-
-    groups: CommaList[str] = ()
-    """The groups of episodes to play, such as kinds of perturbation, or `all`. Each benchmark has its own default."""
-
-    trials: Annotated[int, Field(ge=1, le=10_000)] | None = None
-    """The number of episodes of each task in each group. Each benchmark has its own default."""
-
-    protocol: EvalProtocol = "default"
-    """With `paper`, the seed, noise, replanning, instructions and MuJoCo version are those of Simple-WAM's evaluation.
-    `paper-like` has its seed, replanning and instructions, with wamkit's own noise and any MuJoCo.
-    """
-
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """The seed of the scenes and of the policy's noise."""
-
-    replan: Annotated[int, Field(ge=1, le=HORIZON)] = 10
-    """The number of actions of each chunk that are executed before the policy is asked again."""
-
-    max_steps: PositiveInt | None = None
-    """If it is set, episodes end after this many steps, which may not be more than the benchmark's own limit."""
-
-    workers: Annotated[int, Field(ge=1, le=256)] | None = None
-    """The number of simulators that run at once. If it is unset, there is one for each core, up to 8."""
-
-    timeout: PositiveFloat = 600
-    """The number of seconds after which a silent simulator or policy is taken to have hung."""
-
-    jobs: PositiveInt = 8
-    """The number of jobs in the Slurm array, when the evaluation is queued with `--cluster`."""
-
-    videos: Annotated[int, Field(ge=0, le=10_000)] = 0
-    """The number of episodes for which what the policy saw is kept as an MP4 file."""
+    tasks: CommaList[str] = Field(
+        default=(),
+        description="The tasks to play, or `all`. In LIBERO, the name of a suite stands for all of its tasks. Each "
+        "benchmark has its own default.",
+    )
+    groups: CommaList[str] = Field(
+        default=(),
+        description="The groups of episodes to play, such as kinds of perturbation, or `all`. Each benchmark has its "
+        "own default.",
+    )
+    trials: Annotated[int, Field(ge=1, le=10_000)] | None = Field(
+        default=None,
+        description="The number of episodes of each task in each group. Each benchmark has its own default.",
+    )
+    protocol: EvalProtocol = Field(
+        default="default",
+        description="With `paper`, the seed, noise, replanning, instructions and MuJoCo version are those of "
+        "Simple-WAM's evaluation. `paper-like` has its seed, replanning and instructions, with wamkit's own noise and "
+        "any MuJoCo.",
+    )
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(
+        default=0, description="The seed of the scenes and of the policy's noise."
+    )
+    replan: Annotated[int, Field(ge=1, le=HORIZON)] = Field(
+        default=10,
+        description="The number of actions of each chunk that are executed before the policy is asked again.",
+    )
+    max_steps: PositiveInt | None = Field(
+        default=None,
+        description="If it is set, episodes end after this many steps, which may not be more than the benchmark's own "
+        "limit.",
+    )
+    workers: Annotated[int, Field(ge=1, le=256)] | None = Field(
+        default=None,
+        description="The number of simulators that run at once. If it is unset, there is one for each core, up to 8.",
+    )
+    timeout: PositiveFloat = Field(
+        default=600, description="The number of seconds after which a silent simulator or policy is taken to have hung."
+    )
+    jobs: PositiveInt = Field(
+        default=8, description="The number of jobs in the Slurm array, when the evaluation is queued with `--cluster`."
+    )
+    videos: Annotated[int, Field(ge=0, le=10_000)] = Field(
+        default=0, description="The number of episodes for which what the policy saw is kept as an MP4 file."
+    )
 
     @property
     def follows_paper(self) -> bool:

@@ -2,9 +2,9 @@
 
 from typing import Literal, NamedTuple, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from wamkit.configs.base import Described, Proportion, Text
+from wamkit.configs.base import Frozen, Proportion, Text
 
 WAN = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
 SIZES = ("layers", "heads", "head_dim", "width", "ffn", "action_width", "action_ffn", "freq_dim")
@@ -19,72 +19,67 @@ class Paradigm(NamedTuple):
     video_steps: int  # video passes for each action chunk
 
 
-class Architecture(Described):
+class Architecture(Frozen):
     """The model settings that are stored with the weights. The defaults are Simple-WAM's."""
 
-    paradigm: Literal["simple", "explicit", "latent"] = "simple"
-    """How the actions use the future. In `simple` (Simple-WAM) they read a future that is left as noise, in `explicit`
-    (FastWAM-Joint) the future is denoised along with them, and in `latent` (Fast-WAM) they read only the current frame.
-    """
-
-    p: Proportion | None = None
-    """The probability that a training sample's future is pure noise (τ-mixing). If it is unset, it is 0.5 for `simple`
-    with `model.future=noise`, and otherwise 0.
-    """
-
-    video_weight: NonNegativeFloat | None = None
-    """The weight of the video loss, beside a weight of 1 for the action loss. If it is unset, it is 3 for `simple`, and
-    otherwise 1.
-    """
-
-    video_steps: PositiveInt | None = None
-    """The number of passes of the video expert for each chunk of actions. If it is unset, it is `model.action_steps`
-    for `explicit`, and otherwise 1.
-    """
-
-    future: Literal["noise", "zeros", "queries"] = "noise"
-    """What the actions read in place of the future frames. `noise` is what the paradigm gives them. `zeros` and
-    `queries` (learned values) are the paper's ablations, and take about twice the arithmetic to train.
-    """
-
-    action_steps: PositiveInt = 10
-    """The number of denoising steps that turn noise into a chunk of actions."""
-
-    video_shift: PositiveFloat = 5.0
-    """The shift of the video's noise schedule. A larger shift puts more training samples and sampling steps at high
-    noise.
-    """
-
-    action_shift: PositiveFloat = 5.0
-    """The shift of the actions' noise schedule."""
-
-    round_times: bool = False
-    """Whether the time t = 1000·τ that the experts receive is rounded to bf16, as it was for the released checkpoints.
-    """
-
-    layers: PositiveInt = 30
-    """The number of transformer blocks in each expert."""
-
-    heads: PositiveInt = 24
-    """The number of attention heads, which is the same in both experts."""
-
-    head_dim: PositiveInt = 128
-    """The size of each attention head. It must split into three even parts, as 32, 48 and 128 do."""
-
-    width: PositiveInt = 3072
-    """The hidden size of the video expert."""
-
-    ffn: PositiveInt = 14336
-    """The inner size of the video expert's feed-forward layers."""
-
-    action_width: PositiveInt = 1024
-    """The hidden size of the action expert."""
-
-    action_ffn: PositiveInt = 4096
-    """The inner size of the action expert's feed-forward layers."""
-
-    freq_dim: PositiveInt = 256
-    """The size of the sinusoidal embedding of the noise level. It must be even."""
+    paradigm: Literal["simple", "explicit", "latent"] = Field(
+        default="simple",
+        description="How the actions use the future. In `simple` (Simple-WAM) they read a future that is left as "
+        "noise, in `explicit` (FastWAM-Joint) the future is denoised along with them, and in `latent` (Fast-WAM) they "
+        "read only the current frame.",
+    )
+    p: Proportion | None = Field(
+        default=None,
+        description="The probability that a training sample's future is pure noise (τ-mixing). If it is unset, it is "
+        "0.5 for `simple` with `model.future=noise`, and otherwise 0.",
+    )
+    video_weight: NonNegativeFloat | None = Field(
+        default=None,
+        description="The weight of the video loss, beside a weight of 1 for the action loss. If it is unset, it is 3 "
+        "for `simple`, and otherwise 1.",
+    )
+    video_steps: PositiveInt | None = Field(
+        default=None,
+        description="The number of passes of the video expert for each chunk of actions. If it is unset, it is "
+        "`model.action_steps` for `explicit`, and otherwise 1.",
+    )
+    future: Literal["noise", "zeros", "queries"] = Field(
+        default="noise",
+        description="What the actions read in place of the future frames. `noise` is what the paradigm gives them. "
+        "`zeros` and `queries` (learned values) are the paper's ablations, and take about twice the arithmetic to "
+        "train.",
+    )
+    action_steps: PositiveInt = Field(
+        default=10, description="The number of denoising steps that turn noise into a chunk of actions."
+    )
+    video_shift: PositiveFloat = Field(
+        default=5.0,
+        description="The shift of the video's noise schedule. A larger shift puts more training samples and sampling "
+        "steps at high noise.",
+    )
+    action_shift: PositiveFloat = Field(default=5.0, description="The shift of the actions' noise schedule.")
+    round_times: bool = Field(
+        default=False,
+        description="Whether the time t = 1000·τ that the experts receive is rounded to bf16, as it was for the "
+        "released checkpoints.",
+    )
+    layers: PositiveInt = Field(default=30, description="The number of transformer blocks in each expert.")
+    heads: PositiveInt = Field(
+        default=24, description="The number of attention heads, which is the same in both experts."
+    )
+    head_dim: PositiveInt = Field(
+        default=128,
+        description="The size of each attention head. It must split into three even parts, as 32, 48 and 128 do.",
+    )
+    width: PositiveInt = Field(default=3072, description="The hidden size of the video expert.")
+    ffn: PositiveInt = Field(default=14336, description="The inner size of the video expert's feed-forward layers.")
+    action_width: PositiveInt = Field(default=1024, description="The hidden size of the action expert.")
+    action_ffn: PositiveInt = Field(
+        default=4096, description="The inner size of the action expert's feed-forward layers."
+    )
+    freq_dim: PositiveInt = Field(
+        default=256, description="The size of the sinusoidal embedding of the noise level. It must be even."
+    )
 
     @property
     def row(self) -> Paradigm:
@@ -117,18 +112,20 @@ class Architecture(Described):
 class ModelSettings(Architecture):
     """The model's paradigm and sizes, and the weights that training starts from."""
 
-    init: Text | None = WAN
-    """The weights to start from: Wan2.2, or a wamkit model to fine-tune, as a Hub name, a folder or a URL. With `null`,
-    training starts from random weights.
-    """
-
-    lora_rank: NonNegativeInt = 0
-    """Above 0, the video expert is frozen and trained through LoRA adapters of this rank. The action expert is still
-    trained in full.
-    """
-
-    lora_alpha: PositiveFloat | None = None
-    """The LoRA adapters are scaled by this value over their rank. If it is unset, it equals the rank."""
+    init: Text | None = Field(
+        default=WAN,
+        description="The weights to start from: Wan2.2, or a wamkit model to fine-tune, as a Hub name, a folder or a "
+        "URL. With `null`, training starts from random weights.",
+    )
+    lora_rank: NonNegativeInt = Field(
+        default=0,
+        description="Above 0, the video expert is frozen and trained through LoRA adapters of this rank. The action "
+        "expert is still trained in full.",
+    )
+    lora_alpha: PositiveFloat | None = Field(
+        default=None,
+        description="The LoRA adapters are scaled by this value over their rank. If it is unset, it equals the rank.",
+    )
 
     @property
     def architecture(self) -> Architecture:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_serializer, model_validator
 
-from wamkit.configs.base import CommaList, Described, Text
+from wamkit.configs.base import CommaList, Frozen, Text
 from wamkit.configs.model import WAN
 from wamkit.configs.spec import PATCH, SPACE_FACTOR, Tile, image_size_of
 
@@ -17,115 +17,131 @@ MAX_SIDE = 4096
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 
 
-class SourceSettings(Described):
+class SourceSettings(Frozen):
     """How a source is read. Set these for all sources under `prepare`, or for some under `prepare.sources`."""
 
-    name: Text | None = None
-    """The name by which splits and weights refer to the source. If it is unset, the source is named after its folder.
-    """
-
-    reader: Text | None = None
-    """The reader of the source's format: a registered name, or `module:Name` for a class of your own
-    (docs/extending.md). If it is unset, the format is recognised from the source's files.
-    """
-
-    cameras: CommaList[str] | None = None
-    """The source's cameras to use, in the order of the tiles; `none` leaves a tile grey. If it is unset, cameras are
-    matched to the tiles by name.
-    """
-
-    action: CommaList[str] | None = None
-    """The columns that are joined, in order, into the action; `none` uses the source as video without actions. If it is
-    unset, the format's usual columns are used.
-    """
-
-    state: CommaList[str] | None = None
-    """The columns that are joined, in order, into the state; `none` means that there is no state. If it is unset, the
-    format's usual columns are used.
-    """
-
-    action_names: CommaList[Text] | None = None
-    """The name of each action value, in the source's order. These replace any names that the source has."""
-
-    state_names: CommaList[Text] | None = None
-    """The name of each state value, in the source's order. These replace any names that the source has."""
-
-    trust_values: bool = False
-    """Whether to accept action or state values that look like a glitch, or that seem to be in other units than the
-    other sources'.
-    """
-
-    instruction: str | None = None
-    """The instruction for episodes that have none of their own."""
-
-    task: Text | None = None
-    """The task of the source's episodes, by which few-shot and held-out splits group them. If it is unset, it is the
-    file's own task, or else each episode's first instruction.
-    """
-
-    fps: PositiveFloat | None = None
-    """The frame rate of files that do not state one, and of the shards when all sources are plain videos. Demos are
-    never resampled.
-    """
-
-    stride: PositiveInt = 1
-    """The number of frames from the start of one window to the start of the next."""
-
-    clip_camera: Text | None = None
-    """The camera whose tile plain videos fill. If it is unset, they fill the first tile."""
-
-    swap_red_blue: bool = False
-    """Whether to exchange the red and blue channels, for a recorder that stored BGR images."""
-
-    resize_first: Annotated[CommaList[Side], Field(min_length=2, max_length=2)] | None = None
-    """A height and a width to which frames are resized before they are resized to their tile, as in Fast-WAM's training
-    on RoboTwin. A policy always resizes only once.
-    """
-
-    match_frames: Literal["strict", "order", "timestamp"] = "strict"
-    """How the frames of a LeRobot video are matched to its rows. `strict` and `order` give row i frame i, and need as
-    many frames as rows; `strict` also needs their rates to agree. `timestamp` gives each row the frame nearest to its
-    time.
-    """
+    name: Text | None = Field(
+        default=None,
+        description="The name by which splits and weights refer to the source. If it is unset, the source is named "
+        "after its folder.",
+    )
+    reader: Text | None = Field(
+        default=None,
+        description="The reader of the source's format: a registered name, or `module:Name` for a class of your own "
+        "(docs/extending.md). If it is unset, the format is recognised from the source's files.",
+    )
+    cameras: CommaList[str] | None = Field(
+        default=None,
+        description="The source's cameras to use, in the order of the tiles; `none` leaves a tile grey. If it is "
+        "unset, cameras are matched to the tiles by name.",
+    )
+    action: CommaList[str] | None = Field(
+        default=None,
+        description="The columns that are joined, in order, into the action; `none` uses the source as video without "
+        "actions. If it is unset, the format's usual columns are used.",
+    )
+    state: CommaList[str] | None = Field(
+        default=None,
+        description="The columns that are joined, in order, into the state; `none` means that there is no state. If "
+        "it is unset, the format's usual columns are used.",
+    )
+    action_names: CommaList[Text] | None = Field(
+        default=None,
+        description="The name of each action value, in the source's order. These replace any names that the source "
+        "has.",
+    )
+    state_names: CommaList[Text] | None = Field(
+        default=None,
+        description="The name of each state value, in the source's order. These replace any names that the source has.",
+    )
+    trust_values: bool = Field(
+        default=False,
+        description="Whether to accept action or state values that look like a glitch, or that seem to be in other "
+        "units than the other sources'.",
+    )
+    instruction: str | None = Field(
+        default=None, description="The instruction for episodes that have none of their own."
+    )
+    task: Text | None = Field(
+        default=None,
+        description="The task of the source's episodes, by which few-shot and held-out splits group them. If it is "
+        "unset, it is the file's own task, or else each episode's first instruction.",
+    )
+    fps: PositiveFloat | None = Field(
+        default=None,
+        description="The frame rate of files that do not state one, and of the shards when all sources are plain "
+        "videos. Demos are never resampled.",
+    )
+    stride: PositiveInt = Field(
+        default=1, description="The number of frames from the start of one window to the start of the next."
+    )
+    clip_camera: Text | None = Field(
+        default=None, description="The camera whose tile plain videos fill. If it is unset, they fill the first tile."
+    )
+    swap_red_blue: bool = Field(
+        default=False,
+        description="Whether to exchange the red and blue channels, for a recorder that stored BGR images.",
+    )
+    resize_first: Annotated[CommaList[Side], Field(min_length=2, max_length=2)] | None = Field(
+        default=None,
+        description="A height and a width to which frames are resized before they are resized to their tile, as in "
+        "Fast-WAM's training on RoboTwin. A policy always resizes only once.",
+    )
+    match_frames: Literal["strict", "order", "timestamp"] = Field(
+        default="strict",
+        description="How the frames of a LeRobot video are matched to its rows. `strict` and `order` give row i frame "
+        "i, and need as many frames as rows; `strict` also needs their rates to agree. `timestamp` gives each row the "
+        "frame nearest to its time.",
+    )
 
 
 class PrepareSettings(SourceSettings):
     """How `wam prepare` turns sources into shards."""
 
-    encoders: Text = WAN
-    """The frozen video and text encoders: `tiny`, a Hub name, or a local folder that holds `vae`, `text_encoder` and
-    `tokenizer`.
-    """
-
-    tiles: tuple[Tile, ...] | None = None
-    """Where each camera goes in the one image that the model sees. Each tile has a `camera`, a `height` and a `width`,
-    and may have a `top` and a `left`, in pixels. If it is unset, the cameras of the first demos go side by side.
-    """
-
-    tile_height: PositiveInt = 224
-    """The height of each camera's tile when `prepare.tiles` is unset, in pixels. It must be a multiple of 32."""
-
-    tile_width: PositiveInt = 224
-    """The width of each camera's tile when `prepare.tiles` is unset, in pixels. It must be a multiple of 32."""
-
-    prompt: str = PROMPT
-    """The text that the text encoder reads, in which `{task}` stands for the episode's instruction."""
-
-    text_len: PositiveInt = 128
-    """The most tokens that a prompt may have. Longer prompts are cut, and counted in the summary."""
-
-    sources: dict[str, SourceSettings] = {}  # noqa: RUF012
-    """Settings for some sources only, by a source's name, its URL or a folder above it, as in `{clips: {stride: 4}}`.
-    Each takes the keys from `prepare.name` to `prepare.match_frames`.
-    """
-
-    skip_broken: bool = False
-    """Whether to leave out broken episodes and list them in the manifest. Otherwise a broken episode stops the job."""
-
-    part_windows: PositiveInt = 1024
-    """The number of windows in a part. A process encodes one part at a time, so a killed process loses at most that
-    much work.
-    """
+    encoders: Text = Field(
+        default=WAN,
+        description="The frozen video and text encoders: `tiny`, a Hub name, or a local folder that holds `vae`, "
+        "`text_encoder` and `tokenizer`.",
+    )
+    tiles: tuple[Tile, ...] | None = Field(
+        default=None,
+        description="Where each camera goes in the one image that the model sees. Each tile has a `camera`, a "
+        "`height` and a `width`, and may have a `top` and a `left`, in pixels. If it is unset, the cameras of the "
+        "first demos go side by side.",
+    )
+    tile_height: PositiveInt = Field(
+        default=224,
+        description="The height of each camera's tile when `prepare.tiles` is unset, in pixels. It must be a multiple "
+        "of 32.",
+    )
+    tile_width: PositiveInt = Field(
+        default=224,
+        description="The width of each camera's tile when `prepare.tiles` is unset, in pixels. It must be a multiple "
+        "of 32.",
+    )
+    prompt: str = Field(
+        default=PROMPT,
+        description="The text that the text encoder reads, in which `{task}` stands for the episode's instruction.",
+    )
+    text_len: PositiveInt = Field(
+        default=128,
+        description="The most tokens that a prompt may have. Longer prompts are cut, and counted in the summary.",
+    )
+    sources: dict[str, SourceSettings] = Field(
+        default={},
+        description="Settings for some sources only, by a source's name, its URL or a folder above it, as in `{clips: "
+        "{stride: 4}}`. Each takes the keys from `prepare.name` to `prepare.match_frames`.",
+    )
+    skip_broken: bool = Field(
+        default=False,
+        description="Whether to leave out broken episodes and list them in the manifest. Otherwise a broken episode "
+        "stops the job.",
+    )
+    part_windows: PositiveInt = Field(
+        default=1024,
+        description="The number of windows in a part. A process encodes one part at a time, so a killed process loses "
+        "at most that much work.",
+    )
 
     def tiles_for(self, cameras: Sequence[str]) -> tuple[Tile, ...]:
         """Returns `tiles` if they are set, and otherwise one tile for each of `cameras`, side by side."""

@@ -11,7 +11,6 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from wamkit.configs.base import Described
 from wamkit.configs.cluster import Cluster
 from wamkit.configs.evaluation import EvalSettings
 from wamkit.configs.files import preset_files, read_yaml
@@ -110,7 +109,7 @@ def _entries_of(model: type[BaseModel], prefix: str = "") -> Iterator[Entry]:
     for name, field in model.model_fields.items():
         yield _entry(prefix + name, field, {})
         for option in get_args(field.annotation):
-            if isinstance(option, type) and issubclass(option, Described):
+            if isinstance(option, type) and issubclass(option, BaseModel):
                 yield from _entries_of(option, f"{prefix}{name}.")
 
 

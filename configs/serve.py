@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from wamkit.configs.base import CommaList, Described, Text
+from wamkit.configs.base import CommaList, Frozen, Text
 
 # The key is read from the environment, since other users of a machine can read a command line.
 API_KEY = "WAM_API_KEY"
@@ -12,45 +12,47 @@ API_KEY = "WAM_API_KEY"
 Preset = Literal["plain", "libero", "aloha"]
 
 
-class ServeSettings(Described):
+class ServeSettings(Frozen):
     """The options of `wam serve`: where it listens, which client it expects, and its limits."""
 
-    host: Text = "127.0.0.1"
-    """The address to listen on. Any address but a loopback one needs `WAM_API_KEY` in the environment."""
-
-    port: Annotated[int, Field(ge=0, le=65535)] = 8000
-    """The port to listen on. With 0, a free port is chosen."""
-
-    preset: Text = "plain"
-    """The conventions of the robot's client: `plain`, `libero`, `aloha`, another registered name, or `module:Name` for
-    a class of your own (docs/extending.md).
-    """
-
-    prompt: str | None = None
-    """The instruction for requests that have none."""
-
-    seed: NonNegativeInt | None = None
-    """The seed of the noise for requests that have none. If it is unset, each such request gets new noise."""
-
-    cameras: CommaList[str] | None = None
-    """The client's names for the model's cameras, in the model's order."""
-
-    camera_size: tuple[PositiveInt, PositiveInt] = (480, 640)
-    """The height and width of an ALOHA's frames before the client pads them."""
-
-    reset_pose: tuple[float, ...] = (0, -0.96, 1.16, 0, -0.3, 0)
-    """The six joint angles at which an ALOHA arm starts. The default is where the stock recorder starts a demo."""
-
-    max_batch: Annotated[int, Field(ge=1, le=256)] = 8
-    """The most requests that the model answers together."""
-
-    max_clients: PositiveInt = 256
-    """The most connections that may be open at once."""
-
-    max_message_mb: PositiveInt = 32
-    """The size of the largest request, in megabytes; the default holds five 1080p frames. A larger request closes its
-    connection.
-    """
+    host: Text = Field(
+        default="127.0.0.1",
+        description="The address to listen on. Any address but a loopback one needs `WAM_API_KEY` in the environment.",
+    )
+    port: Annotated[int, Field(ge=0, le=65535)] = Field(
+        default=8000, description="The port to listen on. With 0, a free port is chosen."
+    )
+    preset: Text = Field(
+        default="plain",
+        description="The conventions of the robot's client: `plain`, `libero`, `aloha`, another registered name, or "
+        "`module:Name` for a class of your own (docs/extending.md).",
+    )
+    prompt: str | None = Field(default=None, description="The instruction for requests that have none.")
+    seed: NonNegativeInt | None = Field(
+        default=None,
+        description="The seed of the noise for requests that have none. If it is unset, each such request gets new "
+        "noise.",
+    )
+    cameras: CommaList[str] | None = Field(
+        default=None, description="The client's names for the model's cameras, in the model's order."
+    )
+    camera_size: tuple[PositiveInt, PositiveInt] = Field(
+        default=(480, 640), description="The height and width of an ALOHA's frames before the client pads them."
+    )
+    reset_pose: tuple[float, ...] = Field(
+        default=(0, -0.96, 1.16, 0, -0.3, 0),
+        description="The six joint angles at which an ALOHA arm starts. The default is where the stock recorder "
+        "starts a demo.",
+    )
+    max_batch: Annotated[int, Field(ge=1, le=256)] = Field(
+        default=8, description="The most requests that the model answers together."
+    )
+    max_clients: PositiveInt = Field(default=256, description="The most connections that may be open at once.")
+    max_message_mb: PositiveInt = Field(
+        default=32,
+        description="The size of the largest request, in megabytes; the default holds five 1080p frames. A larger "
+        "request closes its connection.",
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

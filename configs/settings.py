@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from wamkit.configs.base import Described, Frozen, Text
+from wamkit.configs.base import Frozen, Text
 from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.model import ModelSettings
@@ -15,88 +15,99 @@ from wamkit.configs.train import AttentionBackend as AttentionBackend
 from wamkit.configs.train import TrainSettings
 
 
-class RunSettings(Described):
+class RunSettings(Frozen):
     """Where a run is stored, and its seed."""
 
-    dir: Text | None = None
-    """The folder or URL for the run's checkpoints and metrics. If it already holds the run, training resumes."""
+    dir: Text | None = Field(
+        default=None,
+        description="The folder or URL for the run's checkpoints and metrics. If it already holds the run, training "
+        "resumes.",
+    )
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = Field(
+        default=0, description="The seed of the shuffle, the noise and any random weights."
+    )
 
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """The seed of the shuffle, the noise and any random weights."""
 
-
-class ParallelSettings(Described):
+class ParallelSettings(Frozen):
     """How the model is spread over the GPUs. The layout changes memory and speed, but not what is learned."""
 
-    zero: Annotated[int, Field(ge=0, le=3)] = 2
-    """DeepSpeed's ZeRO stage. Stage 1 splits the optimizer's state among the ranks, 2 also the gradients, and 3 also
-    the weights. Stage 0 splits nothing, and is only for `fp32`.
-    """
+    zero: Annotated[int, Field(ge=0, le=3)] = Field(
+        default=2,
+        description="DeepSpeed's ZeRO stage. Stage 1 splits the optimizer's state among the ranks, 2 also the "
+        "gradients, and 3 also the weights. Stage 0 splits nothing, and is only for `fp32`.",
+    )
+    tensor: PositiveInt = Field(
+        default=1,
+        description="The number of ranks that split each layer's heads and feed-forward width (tensor parallelism). "
+        "It is 1, 2, 4 or 8 for the full model.",
+    )
+    offload: bool = Field(
+        default=False, description="Whether the optimizer keeps its state in host memory and takes its step on the CPU."
+    )
+    bucket: PositiveInt = Field(
+        default=200_000_000,
+        description="The number of values that ZeRO reduces or gathers at once. A smaller bucket takes less GPU "
+        "memory.",
+    )
+    timeout_minutes: PositiveFloat = Field(
+        default=30,
+        description="A rank that makes no progress for this many minutes is taken to have hung, and ends the job. "
+        "Start-up gets 30 minutes more.",
+    )
 
-    tensor: PositiveInt = 1
-    """The number of ranks that split each layer's heads and feed-forward width (tensor parallelism). It is 1, 2, 4 or 8
-    for the full model.
-    """
 
-    offload: bool = False
-    """Whether the optimizer keeps its state in host memory and takes its step on the CPU."""
-
-    bucket: PositiveInt = 200_000_000
-    """The number of values that ZeRO reduces or gathers at once. A smaller bucket takes less GPU memory."""
-
-    timeout_minutes: PositiveFloat = 30
-    """A rank that makes no progress for this many minutes is taken to have hung, and ends the job. Start-up gets 30
-    minutes more.
-    """
-
-
-class LaunchSettings(Described):
+class LaunchSettings(Frozen):
     """The processes that prepare or train."""
 
-    processes: PositiveInt | None = None
-    """The number of processes on this machine, or on each node of a cluster. If it is unset, there is one for each GPU,
-    or one on the CPU.
-    """
+    processes: PositiveInt | None = Field(
+        default=None,
+        description="The number of processes on this machine, or on each node of a cluster. If it is unset, there is "
+        "one for each GPU, or one on the CPU.",
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto", description="Where the work runs. `auto` uses the GPUs if there are any."
+    )
 
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where the work runs. `auto` uses the GPUs if there are any."""
 
-
-class CheckpointSettings(Described):
+class CheckpointSettings(Frozen):
     """How often a run is saved, and how many checkpoints stay."""
 
-    every: PositiveInt = 2000
-    """The number of steps between checkpoints. The last step is always saved."""
+    every: PositiveInt = Field(
+        default=2000, description="The number of steps between checkpoints. The last step is always saved."
+    )
+    keep: PositiveInt = Field(
+        default=3,
+        description="The number of checkpoints to keep. An older one is removed only after a newer one is complete.",
+    )
 
-    keep: PositiveInt = 3
-    """The number of checkpoints to keep. An older one is removed only after a newer one is complete."""
 
-
-class ValidationSettings(Described):
+class ValidationSettings(Frozen):
     """How often the model is checked during training, and on how much data."""
 
-    every: NonNegativeInt = 1000
-    """The number of steps between validations. There is always one when training ends, and with 0 that is the only one.
-    """
+    every: NonNegativeInt = Field(
+        default=1000,
+        description="The number of steps between validations. There is always one when training ends, and with 0 that "
+        "is the only one.",
+    )
+    windows: PositiveInt = Field(
+        default=256,
+        description="The most windows that a validation checks. They come from the episodes that "
+        "`data.validation_share` sets aside, or from training demos if it sets none aside.",
+    )
 
-    windows: PositiveInt = 256
-    """The most windows that a validation checks. They come from the episodes that `data.validation_share` sets aside,
-    or from training demos if it sets none aside.
-    """
 
-
-class WandbSettings(Described):
+class WandbSettings(Frozen):
     """Logging to Weights & Biases."""
 
-    mode: Literal["disabled", "offline", "online"] = "disabled"
-    """Whether metrics also go to Weights & Biases: at once (`online`), or into files that you sync later (`offline`).
-    """
-
-    project: Text = "wamkit"
-    """The Weights & Biases project."""
-
-    entity: Text | None = None
-    """The Weights & Biases team or user. If it is unset, your account's default is used."""
+    mode: Literal["disabled", "offline", "online"] = Field(
+        default="disabled",
+        description="Whether metrics also go to Weights & Biases: at once (`online`), or into files that you sync "
+        "later (`offline`).",
+    )
+    project: Text = Field(default="wamkit", description="The Weights & Biases project.")
+    entity: Text | None = Field(
+        default=None, description="The Weights & Biases team or user. If it is unset, your account's default is used."
+    )
 
 
 class Settings(Frozen):

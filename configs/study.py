@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from wamkit.configs.base import CommaList, Described, Proportion, Text
+from wamkit.configs.base import CommaList, Frozen, Proportion, Text
 from wamkit.configs.errors import UserError, suggest
 from wamkit.configs.evaluation import EvalSettings
 from wamkit.configs.files import (
@@ -41,10 +41,10 @@ Column = Annotated[dict[Name, Options], Field(min_length=1), BeforeValidator(_as
 class StudyEval(EvalSettings):
     """The options of one `wam eval` in a study."""
 
-    benchmark: Text
-    """The benchmark: `metaworld`, `libero`, `libero-plus`, `robotwin`, another registered name, or `module:Name` for a
-    class of your own (docs/extending.md).
-    """
+    benchmark: Text = Field(
+        description="The benchmark: `metaworld`, `libero`, `libero-plus`, `robotwin`, another registered name, or "
+        "`module:Name` for a class of your own (docs/extending.md)."
+    )
 
     @model_validator(mode="after")
     def _check_robotwin(self) -> Self:
@@ -54,71 +54,71 @@ class StudyEval(EvalSettings):
         return self
 
 
-class Recording(Described):
+class Recording(Frozen):
     """The Meta-World demos that a study records for itself."""
 
-    tasks: Annotated[CommaList[Text], Field(min_length=1)]
-    """The Meta-World tasks to record."""
-
-    demos: PositiveInt
-    """The number of demos to record of each task."""
+    tasks: Annotated[CommaList[Text], Field(min_length=1)] = Field(description="The Meta-World tasks to record.")
+    demos: PositiveInt = Field(description="The number of demos to record of each task.")
 
 
-class Ablations(Described):
+class Ablations(Frozen):
     """The ablations of a study. Each value adds a row to the report, which uses the first seed only."""
 
-    columns: Annotated[CommaList[Name], Field(min_length=1)]
-    """The columns in which the ablations are scored."""
+    columns: Annotated[CommaList[Name], Field(min_length=1)] = Field(
+        description="The columns in which the ablations are scored."
+    )
+    video_steps: CommaList[PositiveInt] = Field(
+        default=(),
+        description="The numbers of video passes with which the explicit model is scored. These train nothing.",
+    )
+    p: CommaList[Proportion] = Field(
+        default=(), description="The values of `model.p` to try. Each trains a simple model."
+    )
+    future: CommaList[Literal["zeros", "queries"]] = Field(
+        default=(), description="The values of `model.future` to try. Each trains a simple model."
+    )
 
-    video_steps: CommaList[PositiveInt] = ()
-    """The numbers of video passes with which the explicit model is scored. These train nothing."""
 
-    p: CommaList[Proportion] = ()
-    """The values of `model.p` to try. Each trains a simple model."""
-
-    future: CommaList[Literal["zeros", "queries"]] = ()
-    """The values of `model.future` to try. Each trains a simple model."""
-
-
-class Study(Described):
+class Study(Frozen):
     """The study file, which `wam study` takes. It says which models are trained and how each is scored."""
 
-    title: Text
-    """The title of the report. If you leave it out, it is the file's name."""
-
-    config: Text = "tiny"
-    """The preset or settings file that every run starts from. A relative path starts from the study file's folder."""
-
-    settings: Options = {}  # noqa: RUF012
-    """Settings for every run, on top of `config`, as dotted keys or in sections."""
-
-    record: Recording | None = None
-    """The Meta-World demos to record when the command is given no data."""
-
-    paradigms: Annotated[CommaList[ParadigmName], Field(min_length=1)] = ("latent", "explicit", "simple")
-    """The paradigms to compare. Each is trained on each split with each seed."""
-
-    seeds: Annotated[CommaList[NonNegativeInt], Field(min_length=1, max_length=100)] = (0,)
-    """The seeds of the runs. A seed also draws the few-shot demos and, unless `eval` fixes them, the episodes."""
-
-    splits: Annotated[dict[Name, Options], Field(min_length=1, max_length=100)]
-    """The splits to train on, by name, each with the settings that make it, as in `{full: {}, few:
-    {data.demos_per_task: 5}}`.
-    """
-
-    eval: Options = {}  # noqa: RUF012
-    """The options of `wam eval` for every column, as in `{benchmark: metaworld, trials: 10}`."""
-
-    columns: Annotated[dict[Name, Column], Field(min_length=1)]
-    """The columns of the report, by name. Each names one split, or maps several splits to their own options on top of
-    `eval`, and then pools their episodes.
-    """
-
-    ablations: Ablations | None = None
-    """The ablations to run, if any."""
-
-    paper: dict[ParadigmName, dict[Name, Annotated[float, Field(ge=0, le=100)]]] = {}  # noqa: RUF012
-    """Published success rates to show beside yours, in percent, by paradigm and column."""
+    title: Text = Field(description="The title of the report. If you leave it out, it is the file's name.")
+    config: Text = Field(
+        default="tiny",
+        description="The preset or settings file that every run starts from. A relative path starts from the study "
+        "file's folder.",
+    )
+    settings: Options = Field(
+        default={}, description="Settings for every run, on top of `config`, as dotted keys or in sections."
+    )
+    record: Recording | None = Field(
+        default=None, description="The Meta-World demos to record when the command is given no data."
+    )
+    paradigms: Annotated[CommaList[ParadigmName], Field(min_length=1)] = Field(
+        default=("latent", "explicit", "simple"),
+        description="The paradigms to compare. Each is trained on each split with each seed.",
+    )
+    seeds: Annotated[CommaList[NonNegativeInt], Field(min_length=1, max_length=100)] = Field(
+        default=(0,),
+        description="The seeds of the runs. A seed also draws the few-shot demos and, unless `eval` fixes them, the "
+        "episodes.",
+    )
+    splits: Annotated[dict[Name, Options], Field(min_length=1, max_length=100)] = Field(
+        description="The splits to train on, by name, each with the settings that make it, as in `{full: {}, few: "
+        "{data.demos_per_task: 5}}`."
+    )
+    eval: Options = Field(
+        default={},
+        description="The options of `wam eval` for every column, as in `{benchmark: metaworld, trials: 10}`.",
+    )
+    columns: Annotated[dict[Name, Column], Field(min_length=1)] = Field(
+        description="The columns of the report, by name. Each names one split, or maps several splits to their own "
+        "options on top of `eval`, and then pools their episodes."
+    )
+    ablations: Ablations | None = Field(default=None, description="The ablations to run, if any.")
+    paper: dict[ParadigmName, dict[Name, Annotated[float, Field(ge=0, le=100)]]] = Field(
+        default={}, description="Published success rates to show beside yours, in percent, by paradigm and column."
+    )
 
     def test(self, column: str, split: str) -> StudyEval:
         """Returns the options with which `column` scores the models of `split`."""

@@ -74,7 +74,7 @@ def on_another_host(url):
 
 
 def test_a_live_job_on_another_host_keeps_the_lock_and_a_dead_one_does_not(url, monkeypatch):
-    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.1)
     with on_another_host(url), pytest.raises(UserError, match=r"in use by process .* on elsewhere"):
         RunLock(url).refuse_if_held()
     assert not storage.exists(f"{url}/lock.json")

@@ -9,7 +9,7 @@ from made_models import make_model, make_run, make_spec, random_weights
 from safetensors.torch import load_file
 from support import DATA
 
-from wamkit.checkpoints import folder
+from wamkit.checkpoints import folder_writer
 from wamkit.checkpoints.export import export_model
 from wamkit.checkpoints.folder import describe_model, read_model
 from wamkit.configs.errors import UserError
@@ -56,7 +56,7 @@ def stats(tmp_path):
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
 def test_export_casts_to_the_precision_of_training(tmp_path, monkeypatch, precision, dtype):
-    monkeypatch.setattr(folder, "FILE_BYTES", 50_000)
+    monkeypatch.setattr(folder_writer, "FILE_BYTES", 50_000)
     weights = make_run(tmp_path / "run", overrides=[f"train.precision={precision}"])
     export_model(str(tmp_path / "run"), str(tmp_path / "model"))
     files = list((tmp_path / "model").glob("model*.safetensors"))
@@ -121,7 +121,7 @@ def test_the_advice_for_a_pt_file_holds_in_another_folder(tmp_path, monkeypatch,
 
 
 def test_a_failed_export_leaves_the_old_model_or_none_and_can_be_repeated(tmp_path, monkeypatch, wam):
-    model, run, write = make_model(tmp_path), tmp_path / "run", folder.write_tensors
+    model, run, write = make_model(tmp_path), tmp_path / "run", folder_writer.write_tensors
     old = dict(read_model(model).tensors())
     later = make_run(run, step=5)
 
@@ -132,7 +132,7 @@ def test_a_failed_export_leaves_the_old_model_or_none_and_can_be_repeated(tmp_pa
             file.write(b"oops")
 
     with monkeypatch.context() as patch:
-        patch.setattr(folder, "write_tensors", write_badly)
+        patch.setattr(folder_writer, "write_tensors", write_badly)
         for out in (model, tmp_path / "new"):
             assert "is damaged" in wam("export", run, "--out", out, status=1)
     assert_same(read_model(model).tensors(), old)

@@ -63,7 +63,7 @@ def test_only_the_papers_presets_follow_the_released_code():
         (["model.lora_rank=4"], "model.lora_rank has no effect"),
         (["train.precision=fp32"], "train.precision has no effect"),
         (["model.layers=9"], "has model.layers="),
-        (["--config=simplewam-libero", "prepare.tile_height=64"], "prepare.tile_height has no effect"),
+        (["--config=simplewam-libero", "prepare.tile_height=64"], "prepare.tile_height would have no effect"),
     ],
 )
 def test_a_setting_that_import_would_drop_is_refused(run, tmp_path, capsys, words, message):

@@ -189,7 +189,7 @@ def test_a_model_is_never_replaced_by_its_own_conversion(tmp_path, out):
 
 @pytest.fixture
 def quick_lock(monkeypatch):
-    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.1)
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"id": "a"}', "\0\0"])
@@ -212,7 +212,7 @@ def test_a_live_job_in_another_container_of_the_same_name_keeps_the_lock(tmp_pat
     container = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
     if subprocess.run([*container, "true"]).returncode:
         pytest.skip("this user cannot make a PID namespace")
-    program = "import sys; from wamkit.checkpoints import lock; lock.BEAT_SECONDS = 0.1\n"
+    program = "import sys; from wamkit.checkpoints import lock; lock.HEARTBEAT_SECONDS = 0.1\n"
     program += "with lock.RunLock(sys.argv[1]): sys.stdin.read()"
     with subprocess.Popen([*container, sys.executable, "-c", program, tmp_path], stdin=subprocess.PIPE):
         wait_for((tmp_path / "lock.json").exists)

@@ -73,7 +73,7 @@ def test_a_published_model_loads_by_name_after_dropped_connections(hub, model):
 
 def test_a_second_try_sends_only_what_did_not_arrive(hub, model):
     weights, plot = (hashlib.sha256(next(model.glob(p)).read_bytes()).hexdigest() for p in ("model*", "*.png"))
-    hub.faults.append([plot, 400, 3])
+    hub.faults.append([plot, 400, 1])
     status, output = hub.wam("publish", model, "--repo", "lab/a", "--public")
     assert status == 1 and "run the command again" in output
     assert hub.files("lab/a") == {} and hub.repos["lab/a"]["private"]
@@ -83,6 +83,13 @@ def test_a_second_try_sends_only_what_did_not_arrive(hub, model):
 
     status, output = hub.wam("publish", model, "--repo", "lab/a")
     assert status == 1 and "lab/a is public" in output
+
+
+def test_publishing_waits_for_a_busy_hub(hub, model):
+    hub.faults.append(["/commit/", 503, 4])
+    status, output = hub.wam("publish", model, "--repo", "lab/a")
+    assert (status, hub.faults[0][2]) == (0, 0), output
+    assert set(hub.files("lab/a")) == {path.name for path in model.iterdir()} - {"notes.txt"}
 
 
 def test_branches_move_and_tags_do_not(hub, model, tmp_path):

@@ -5,17 +5,19 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from wamkit.checkpoints.folder import DTYPES, Precision, cast
+from wamkit.checkpoints.folder import DTYPES, Precision
+from wamkit.checkpoints.folder_writer import cast
 from wamkit.checkpoints.tensors import Shapes, check_shapes, shapes_of
 from wamkit.configs.errors import UserError
 
 PROPRIO = "proprio_encoder."
-# Each size, as an axis of a tensor. `inner` is heads × head size, which no tensor tells apart.
+# The tensor and the axis that give each size. `inner` is heads × head size; no tensor gives those two separately.
 SIZES = {
     "inner": ("mixtures.video.blocks.0.self_attn.q.weight", 0),
     "width": ("mixtures.video.blocks.0.ffn.0.weight", 1),
@@ -29,32 +31,43 @@ SIZES = {
 
 
 def read_fastwam(path: Path) -> dict[str, Tensor]:
-    """The weights under their stored names. They are mapped, not read, and no code in the file is run."""
+    """Returns the weights in the file `path` by name. They are memory-mapped, and no code in the file is run."""
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, OSError) as error:
         if isinstance(error, FileNotFoundError | PermissionError):
             raise
         raise UserError(f"{path} is damaged, or holds more than tensors and cannot be loaded safely") from None
-    parts = [content.get("mot"), content.get("proprio_encoder") or {}] if isinstance(content, dict) else [None]
-    if not all(isinstance(part, dict) and all(isinstance(item, Tensor) for item in part.values()) for part in parts):
+    entries = content if isinstance(content, dict) else {}
+    experts = entries.get("mot")
+    proprio = entries.get("proprio_encoder") or {}
+    if not (_holds_tensors(experts) and _holds_tensors(proprio)):
         raise UserError(f"{path} is not a Fast-WAM or Simple-WAM checkpoint: it has no `mot` entry of tensors")
-    return dict(content["mot"]) | {
-        PROPRIO + name: item for name, item in (content.get("proprio_encoder") or {}).items()
-    }
+    return dict(experts) | {PROPRIO + name: tensor for name, tensor in proprio.items()}
+
+
+def _holds_tensors(entry: object) -> TypeGuard[dict[str, Tensor]]:
+    return isinstance(entry, dict) and all(isinstance(item, Tensor) for item in entry.values())
 
 
 def sizes_of(shapes: Shapes, origin: str) -> dict[str, int]:
-    if missing := sorted({name for name, _ in SIZES.values() if len(shapes.get(name, ())) != 2}):
+    """Returns the model's sizes, as the `shapes` of its tensors give them. Errors call the file `origin`."""
+    missing = sorted({name for name, _ in SIZES.values() if len(shapes.get(name, ())) != 2})
+    if missing:
         raise UserError(f"{origin} is not a whole model (an adapter, or one expert alone?): it lacks {missing[0]}")
-    layers = {match[1] for name in shapes if (match := re.match(r"mixtures\.\w+\.blocks\.(\d+)\.", name))}
     sizes = {size: shapes[name][axis] for size, (name, axis) in SIZES.items()}
-    return sizes | {"layers": len(layers), "state_dim": (shapes.get(f"{PROPRIO}weight") or (0,))[-1]}
+    blocks = [re.match(r"mixtures\.\w+\.blocks\.(\d+)\.", name) for name in shapes]
+    sizes["layers"] = len({match[1] for match in blocks if match})
+    proprio_shape = shapes.get(f"{PROPRIO}weight")
+    sizes["state_dim"] = proprio_shape[-1] if proprio_shape else 0
+    return sizes
 
 
 def write_fastwam(path: Path, tensors: Mapping[str, Tensor], precision: Precision, step: int | None) -> None:
-    """`torch.save` wants all tensors at once, so they are mapped from a scratch file rather than held in memory."""
-    dtype, shapes = DTYPES[precision], shapes_of(tensors)
+    """Writes `tensors` in `precision` to the file `path`, as the checkpoint of `step`, and reads it back to check."""
+    dtype = DTYPES[precision]
+    shapes = shapes_of(tensors)
+    # `torch.save` needs all tensors at once, so they are mapped from a scratch file rather than held in memory.
     with TemporaryFile(dir=path.parent) as scratch:
         sizes = [
             scratch.write(cast(tensors, name, precision).flatten().view(torch.uint8).numpy().data) for name in shapes
@@ -67,9 +80,9 @@ def write_fastwam(path: Path, tensors: Mapping[str, Tensor], precision: Precisio
         }
         proprio = {name.removeprefix(PROPRIO): item for name, item in mapped.items() if name.startswith(PROPRIO)}
         mot = {name: item for name, item in mapped.items() if not name.startswith(PROPRIO)}
-        content = {"mot": mot, "step": step, "torch_dtype": str(dtype)} | (
-            {"proprio_encoder": proprio} if proprio else {}
-        )
+        content = {"mot": mot, "step": step, "torch_dtype": str(dtype)}
+        if proprio:
+            content["proprio_encoder"] = proprio
         with path.open("wb") as file:
             torch.save(content, file)
         written = read_fastwam(path)

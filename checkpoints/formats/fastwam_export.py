@@ -13,18 +13,32 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.spec import ModelSpec
 from wamkit.configs.system import storage
 
-WEIGHTS, STATISTICS, SETTINGS = "model.pt", "dataset_stats.json", "wamkit.yaml"
+WEIGHTS = "model.pt"
+STATISTICS = "dataset_stats.json"
+SETTINGS = "wamkit.yaml"
 
 
 def export_fastwam(
     out: str, spec: ModelSpec, tensors: Mapping[str, Tensor], precision: Precision, step: int | None
 ) -> str:
-    """Writes the weights, their statistics and the settings that `wam import` needs. Returns how to run them."""
-    if (future := spec.architecture.future) != "noise":
+    """Writes a model as Fast-WAM's checkpoint and statistics, with the settings that `wam import` needs to read it.
+
+    Args:
+        out: A new or empty folder.
+        spec: All that acting needs besides the weights.
+        tensors: The weights by name.
+        precision: The type to store them in.
+        step: The training step that the file records.
+
+    Returns:
+        Text that tells the user which repository runs the model, and with which settings.
+    """
+    future = spec.architecture.future
+    if future != "noise":
         raise UserError(f"neither Fast-WAM nor Simple-WAM has model.future={future}; export a model folder instead")
-    if [name for name in storage.list_names(out) if not name.endswith(".partial")]:
+    if any(not name.endswith(".partial") for name in storage.list_names(out)):
         raise UserError(f"{out} is not empty; give a new or empty folder")
-    advice = how_to_run(spec, storage.absolute(out))  # It is run from another folder.
+    advice = _how_to_run(spec, storage.absolute(out))  # Their scripts run from another folder.
     # The weights appear last, so they are never there without the rest.
     with storage.writing(storage.join(out, WEIGHTS)) as path:
         write_fastwam(path, tensors, precision, step)
@@ -44,32 +58,32 @@ def _settings(spec: ModelSpec) -> dict[str, Any]:
     }
 
 
-def how_to_run(spec: ModelSpec, out: str) -> str:
-    a = spec.architecture
-    warning, extra = "", []
-    if not a.row.sees_future:
+def _how_to_run(spec: ModelSpec, out: str) -> str:
+    architecture = spec.architecture
+    video_steps = architecture.row.video_steps
+    warning = ""
+    paradigm_settings = []
+    if not architecture.row.sees_future:
         runner = "yuantianyuan01/FastWAM, with a task named *_uncond_*"
-    elif a.row.video_steps == a.action_steps:
+    elif video_steps == architecture.action_steps:
         runner = "yuantianyuan01/FastWAM, with a task named *_joint_*"
-    elif a.row.video_steps == 1:
-        runner, extra = (
-            "LeapLabTHU/Simple-WAM, with a task named *_joint_*",
-            ["EVALUATION.freeze_future_video_noise=true"],
-        )
+    elif video_steps == 1:
+        runner = "LeapLabTHU/Simple-WAM, with a task named *_joint_*"
+        paradigm_settings = ["EVALUATION.freeze_future_video_noise=true"]
         warning = "Fast-WAM would load this model without complaint and sample it wrongly.\n"
     else:
-        return f"Neither Fast-WAM nor Simple-WAM samples with model.video_steps={a.row.video_steps}; only wamkit does."
-    if not a.round_times:
+        return f"Neither Fast-WAM nor Simple-WAM samples with model.video_steps={video_steps}; only wamkit does."
+    if not architecture.round_times:
         warning += "That code rounds its times to bf16 and this model's were not, which moves the actions a little.\n"
     if spec.inputs.encoders.name == "tiny":
         warning += "Only wamkit has the `tiny` encoders that this model reads.\n"
     settings = [
         f"ckpt={storage.join(out, WEIGHTS)}",
         f"EVALUATION.dataset_stats_path={storage.join(out, STATISTICS)}",
-        f"EVALUATION.num_inference_steps={a.action_steps}",
-        *extra,
-        f"model.video_scheduler.infer_shift={a.video_shift}",
-        f"model.action_scheduler.infer_shift={a.action_shift}",
+        f"EVALUATION.num_inference_steps={architecture.action_steps}",
+        *paradigm_settings,
+        f"model.video_scheduler.infer_shift={architecture.video_shift}",
+        f"model.action_scheduler.infer_shift={architecture.action_shift}",
         f"data.train.processor.norm_default_mode={'min/max' if spec.scaling.mode == 'minmax' else 'z-score'}",
     ]
     listing = "".join(f"  {setting}\n" for setting in settings)

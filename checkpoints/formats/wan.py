@@ -1,4 +1,4 @@
-"""Wan2.2's video model, from its original layout or that of diffusers, under the names that we store."""
+"""Reads Wan2.2's video model, in its original layout or in that of diffusers."""
 
 import re
 
@@ -6,11 +6,14 @@ from torch import Tensor
 
 from wamkit.checkpoints.tensors import TensorFiles
 from wamkit.configs.errors import UserError
+from wamkit.configs.model import WAN
 from wamkit.configs.system import storage
 
 PREFIX = "mixtures.video."
 STEM = "diffusion_pytorch_model"
+# The files of a Hub repository that hold the video model, in either layout.
 HUB_FILES = ("config.json", f"{STEM}*", "transformer/*")
+# These substitutions turn the names of diffusers into Wan's original ones.
 FROM_DIFFUSERS = {
     r"^condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",
     r"^condition_embedder\.(time|text)_embedder\.linear_2": r"\1_embedding.2",
@@ -29,6 +32,8 @@ FROM_DIFFUSERS = {
 
 
 class WanWeights:
+    """The weights in Wan2.2's folder at `url`, under the names that wamkit stores. Each is read when asked for."""
+
     def __init__(self, url: str) -> None:
         if storage.exists(storage.join(url, "transformer")):
             url = storage.join(url, "transformer")
@@ -47,6 +52,14 @@ class WanWeights:
 
     def __getitem__(self, name: str) -> Tensor:
         return self._files[self._names[name]]
+
+
+def base_model_name(init: str | None, encoders: str) -> str | None:
+    """Returns the Wan model that a run descends from, given its `model.init` and the name of its `encoders`."""
+    # `lab/model` may be a relative path, so no name but Wan's own is taken for a Hub name.
+    if init and re.fullmatch(r"Wan-AI/[\w.-]+", init):
+        return init
+    return WAN if init and encoders == WAN else None
 
 
 def _original_name(name: str) -> str:

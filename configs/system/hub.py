@@ -18,33 +18,51 @@ PROBE_SECONDS = 5
 
 
 class HubName(NamedTuple):
+    """A repository on the Hub, and a branch, tag or commit in it."""
+
     repo: str
     revision: str | None
 
 
 def hub_name(source: str, revision: str | None = None) -> HubName | None:
-    """`OWNER/NAME[@REVISION]`, unless OWNER is a folder here. With `hf://` before it, it is never a path."""
+    """Returns `source` as a Hub name, or None if it is a path or a URL.
+
+    `OWNER/NAME[@REVISION]` is a Hub name unless OWNER is a folder here. With `hf://` in front, it always is one.
+    `revision` is another way to give the revision.
+    """
     match = re.fullmatch(rf"(hf://)?({REPO})(?:@(.+))?", source, re.ASCII)
-    # Wan's name is a default that nobody typed, and its downloads often lie in a folder `Wan-AI`.
-    if not match or (not match[1] and Path(source if source == WAN else source.partition("/")[0]).exists()):
+    if not match:
         return None
-    if revision and match[3] not in (None, revision):
+    scheme, repo, named_revision = match.groups()
+    # Wan's name is a default that nobody typed, and its downloads often lie in a folder `Wan-AI`.
+    local_path = source if source == WAN else source.partition("/")[0]
+    if not scheme and Path(local_path).exists():
+        return None
+    if revision and named_revision not in (None, revision):
         raise UserError(f"{source} names another revision than {revision}; give one of them")
-    return HubName(match[2], revision or match[3])
+    return HubName(repo, revision or named_revision)
 
 
 def is_folder(name: str) -> bool:
+    """Returns whether `name` is a path or a URL rather than a Hub name. The folder need not exist."""
     return hub_name(name) is None
 
 
 def cause_of(error: BaseException) -> str:
-    """One line of the Hub client's long messages."""
+    """Returns the first line of one of the Hub client's long error messages."""
     lines = (getattr(error, "server_message", None) or str(error)).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
 
 def download(name: str, kind: str, patterns: Sequence[str] | None = None, offline: bool = False) -> Path:
-    """The cache's folder for the model or dataset `OWNER/NAME[@REVISION]`, with the files that match `patterns`."""
+    """Downloads a repository into the Hub cache, and returns its folder there.
+
+    Args:
+        name: `OWNER/NAME[@REVISION]`, with or without `hf://`.
+        kind: `model` or `dataset`.
+        patterns: Glob patterns of the files to download. By default, all files are downloaded.
+        offline: Whether to look in the cache only.
+    """
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
@@ -59,11 +77,11 @@ def download(name: str, kind: str, patterns: Sequence[str] | None = None, offlin
                 f"the {kind} {name} is not in the Hub cache, or only in part, and the Hub is out of reach; "
                 "run `wam fetch` with the same settings on a machine with internet"
             ) from None
-        raise _failed(f"the {kind} {name}", error) from None
+        raise _download_error(f"the {kind} {name}", error) from None
 
 
-def _failed(what: str, error: Exception) -> Exception:
-    """For any error, since the client's network errors change class between its releases."""
+def _download_error(what: str, error: Exception) -> Exception:
+    """Returns the error to show. It takes any `error`, since the client's change class between its releases."""
     from huggingface_hub.errors import HFValidationError
 
     if isinstance(error, StoreUnavailable):
@@ -76,14 +94,15 @@ def _failed(what: str, error: Exception) -> Exception:
 
 
 class Snapshot:
-    """A model's files, one at a time and of one commit, even if its branch moves between two downloads."""
+    """Downloads a Hub model's files one at a time. All come from one commit, even if the branch moves meanwhile."""
 
     def __init__(self, name: HubName) -> None:
         from huggingface_hub import model_info
         from huggingface_hub.errors import HfHubHTTPError
 
         self.repo, self.revision = name
-        self.failure, self._is_busy = None, False
+        self.failure: str | None = None  # why the Hub cannot be used, if it cannot
+        self._is_busy = False
         # A download retries for half a minute, too long to learn of a mistyped path on a node with no internet.
         try:
             model_info(self.repo, revision=self.revision, timeout=PROBE_SECONDS)
@@ -95,11 +114,11 @@ class Snapshot:
             self.failure = "the Hub is out of reach"
 
     def download(self, file: str) -> str:
-        """The file's path in the Hub cache. When the Hub does not answer, the cache alone is asked."""
+        """Returns the path of `file` in the Hub cache. If the Hub does not answer, only the cache is searched."""
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         if self._is_busy and not try_to_load_from_cache(self.repo, file, revision=self.revision):
-            self.failure = None  # It is worth waiting for.
+            self.failure = None  # A busy Hub is worth waiting for when the cache lacks the file.
         name = f"{self.repo}@{self.revision}" if self.revision else self.repo
         fetch = partial(hf_hub_download, self.repo, file, revision=self.revision, local_files_only=bool(self.failure))
         try:
@@ -107,7 +126,7 @@ class Snapshot:
         except Exception as error:
             if self.failure:
                 raise UserError(f"{name} is not a folder here, nor in the Hub cache, and {self.failure}") from None
-            raise _failed(f"{file} of {name}", error) from None
+            raise _download_error(f"{file} of {name}", error) from None
         commit = Path(path).parents[file.count("/")].name
         if self.failure and commit != self.revision:
             log.warning("using the cached %s@%s, since %s", self.repo, commit, self.failure)

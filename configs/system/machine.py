@@ -9,14 +9,17 @@ import psutil
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """Returns the number of cores that this process may run on."""
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def spin_less_if_busy() -> None:
-    """Call it before torch is imported. It changes how threads wait, and so no result.
+    """Shortens OpenMP's busy-waiting if other work uses our cores. Call it before torch is imported.
 
     OpenMP's threads spin for milliseconds between operators. That is fastest on idle cores, but on shared ones they
-    spin while the thread that they wait for has no core.
+    spin while the thread that they wait for has no core. Only the waiting changes, so no result does.
     """
     if sys.platform != "linux" or os.environ.get("OMP_NUM_THREADS") == "1" or "OMP_WAIT_POLICY" in os.environ:
         return
@@ -26,7 +29,10 @@ def spin_less_if_busy() -> None:
 
 
 def private_folder(folder: Path) -> Path:
-    """On a shared node, others must neither read what is kept there nor plant their own."""
+    """Makes `folder` if need be, and returns it. Raises PermissionError unless only this user can open it.
+
+    On a shared node, other users must neither read what is kept there nor plant files of their own.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.lstat()
     if status.st_uid != os.getuid() or status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):

@@ -1,4 +1,4 @@
-"""The one rule for a store that fails: what may pass is tried again patiently, and the rest is named at once."""
+"""The one rule for storage failures: a transient one is retried for minutes, and any other is reported at once."""
 
 import errno
 import logging
@@ -17,10 +17,11 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-PATIENCE = "WAM_STORE_PATIENCE"  # seconds; in the environment, so that every process of a job has it
+# The seconds to keep retrying are read from the environment, so that every process of a job has them.
+PATIENCE = "WAM_STORE_PATIENCE"
 DEFAULT_PATIENCE = 300.0
-# What NFS, Lustre and the like report while a server is away.
-PASSING_ERRNOS = {
+# NFS, Lustre and the like report these while a server is unavailable.
+TRANSIENT_ERRNOS = {
     errno.EIO,
     errno.ESTALE,
     errno.EBUSY,
@@ -31,17 +32,23 @@ PASSING_ERRNOS = {
 }
 # A HEAD request has no body, so there an expired token is only "400".
 EXPIRED_KEYS = {"ExpiredToken", "TokenRefreshRequired", "400"}
-PASSING_S3_CODES = {*EXPIRED_KEYS, "RequestTimeout", "NoSuchUpload"}
+TRANSIENT_S3_CODES = {*EXPIRED_KEYS, "RequestTimeout", "NoSuchUpload"}
 
 # Once one call has waited in vain, those that clean up after it must not each wait again.
 _gave_up = threading.Event()
 
 
 def with_retries(action: str, url: str, work: Callable[[], T]) -> T:
-    """What `work` returns, which must be safe to repeat. `action` is a verb for messages.
+    """Calls `work`, again after each transient failure, and returns its result.
 
-    Raises FileNotFoundError and FileExistsError as they are, StoreAway if the store has not come back in time, and
-    StorageError for any other failure of the store.
+    Args:
+        action: A verb for messages, such as `read`.
+        url: What is worked on, for messages.
+        work: The call. It must be safe to repeat.
+
+    Raises:
+        StoreUnavailable: The store did not come back in time.
+        StorageError: The store failed in another way. FileNotFoundError and FileExistsError are passed on as they are.
     """
     with storage_errors(action, url):
         try:
@@ -58,12 +65,12 @@ def with_retries(action: str, url: str, work: Callable[[], T]) -> T:
 def _retry(action: str, url: str, work: Callable[[], T]) -> T:
     patience = _patience()
 
-    def is_late(state: tenacity.RetryCallState) -> bool:
+    def is_out_of_time(state: tenacity.RetryCallState) -> bool:
         if (state.seconds_since_start or 0) >= patience:
             _gave_up.set()
         return _gave_up.is_set()
 
-    def before_next(state: tenacity.RetryCallState) -> None:
+    def before_retry(state: tenacity.RetryCallState) -> None:
         error = state.outcome.exception() if state.outcome else None
         assert error is not None
         if state.attempt_number == 1:
@@ -72,17 +79,24 @@ def _retry(action: str, url: str, work: Callable[[], T]) -> T:
             # A new client reads the credentials file again, which another program may have renewed.
             get_filesystem_class("s3").clear_instance_cache()
 
-    wait, when = tenacity.wait_random_exponential(0.1, max=10), tenacity.retry_if_exception(is_transient)
-    return tenacity.Retrying(retry=when, stop=is_late, wait=wait, before_sleep=before_next, reraise=True)(work)
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_transient),
+        stop=is_out_of_time,
+        wait=tenacity.wait_random_exponential(0.1, max=10),
+        before_sleep=before_retry,
+        reraise=True,
+    )
+    return retrying(work)
 
 
 @contextmanager
 def storage_errors(action: str, url: str) -> Iterator[None]:
-    """Raises as `with_retries` does, around work that cannot be repeated."""
+    """Turns failures into the errors that `with_retries` raises, around work that cannot be repeated."""
     try:
         yield
     except Exception as error:
-        number, message = getattr(error, "errno", None) or errno.EIO, f"cannot {action} {url}: {_cause(error)}"
+        number = getattr(error, "errno", None) or errno.EIO
+        message = f"cannot {action} {url}: {_cause(error)}"
         if is_transient(error):
             remedy = "renew the AWS keys" if _s3_code(error) in EXPIRED_KEYS else "wait until the store is back"
             raise StoreUnavailable(number, f"{message}; {remedy}, and run the same command again") from error
@@ -94,22 +108,22 @@ def storage_errors(action: str, url: str) -> Iterator[None]:
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether the same call may well succeed later."""
+    """Returns whether the call that raised `error` may well succeed later."""
     from aiohttp import ClientConnectionError, ClientPayloadError
     from botocore import exceptions as boto
 
     if isinstance(error, StorageError | UserError):
         return False
     if status := http_status(error):
-        return status in (408, 429) or (status >= 500 and status != 501) or _s3_code(error) in PASSING_S3_CODES
+        return status in (408, 429) or (status >= 500 and status != 501) or _s3_code(error) in TRANSIENT_S3_CODES
     no_answer = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, boto.CredentialRetrievalError)
     if isinstance(error, (ConnectionError, TimeoutError, ClientConnectionError, ClientPayloadError, *no_answer)):
         return True
-    return isinstance(error, OSError) and error.errno in PASSING_ERRNOS
+    return isinstance(error, OSError) and error.errno in TRANSIENT_ERRNOS
 
 
 def http_status(error: BaseException) -> int | None:
-    """Of the answer behind an error of s3fs or of the Hub's client, which both wrap their first error in another."""
+    """Returns the HTTP status behind an error of s3fs or the Hub's client, which may be wrapped in another."""
     for response in (getattr(error, "response", None), getattr(error.__cause__, "response", None)):
         if isinstance(response, dict):
             return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
@@ -128,7 +142,8 @@ def _cause(error: BaseException) -> str:
     # Where the Hub's client wraps an answer, it words it as a fault of the network.
     source = error.__cause__ if status and not _s3_code(error) else None
     text = getattr(source or error, "strerror", None) or str(source or error) or type(error).__name__
-    return f"HTTP {status}, " * bool(status) + text.strip().splitlines()[0].rstrip(".")
+    first_line = text.strip().splitlines()[0].rstrip(".")
+    return f"HTTP {status}, {first_line}" if status else first_line
 
 
 def _patience() -> float:

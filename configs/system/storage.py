@@ -1,4 +1,4 @@
-"""Reads and writes at URLs, and the manifests that commit what is stored at them.
+"""Reads and writes files at URLs, including the manifests that mark a stored thing as complete.
 
 Only a store's own "not found" means that something is absent. Every other failure is retried or raised: see retry.py.
 """
@@ -11,86 +11,34 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from stat import S_ISLNK
 from tempfile import TemporaryDirectory, gettempdir
-from typing import Any, TypeVar
+from typing import Any
 
 from fsspec import AbstractFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from wamkit.configs.errors import CorruptFile, StorageError, StoreUnavailable, UserError
+from wamkit.configs.system.listing import call, call_unless_absent, exists, find, info, is_link
+from wamkit.configs.system.listing import is_file as is_file
+from wamkit.configs.system.listing import list_names as list_names
+from wamkit.configs.system.listing import size as size
 from wamkit.configs.system.retry import storage_errors, with_retries
 from wamkit.configs.system.urls import absolute, is_local, join, locate
 from wamkit.configs.system.urls import resolved as resolved
 
-T = TypeVar("T")
-
-
-def call(action: str, url: str, work: Callable[[AbstractFileSystem, str], T]) -> T:
-    """What `work` returns for the file system and path of `url`, under the rule of `with_retries`."""
-    return with_retries(action, url, lambda: work(*locate(url)))
-
-
-def _unless_absent(action: str, url: str, work: Callable[[AbstractFileSystem, str], T]) -> T | None:
-    def attempt(fs: AbstractFileSystem, path: str) -> T | None:
-        try:
-            return work(fs, path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-
-    return call(action, url, attempt)
-
-
-def info(url: str) -> dict[str, Any] | None:
-    """fsspec's description of a file or folder, with its `type` and `size`; None if it does not exist."""
-    # Not `fs.exists`, which takes any error for a no.
-    return _unless_absent("look at", url, lambda fs, path: fs.info(path))
-
-
-def exists(url: str) -> bool:
-    return info(url) is not None
-
-
-def is_file(url: str) -> bool:
-    return (info(url) or {}).get("type") == "file"
-
-
-def size(url: str) -> int:
-    """Of a file, in bytes."""
-    if (found := info(url)) is None:
-        raise UserError(f"{url} does not exist")
-    return int(found["size"])
-
-
-def list_names(url: str) -> list[str]:
-    """The sorted names directly under `url`; none if it does not exist."""
-    entries = _unless_absent("list", url, lambda fs, path: fs.ls(path, detail=False)) or []
-    paths, own = [entry.rstrip("/") for entry in entries], locate(url)[1].rstrip("/")
-    return sorted(path.rpartition("/")[2] for path in paths if path != own)
-
-
-def find(url: str) -> dict[str, dict[str, Any]]:
-    """The `info` of every file below a remote folder, by its path in that folder."""
-    found, root = call("list", url, lambda fs, path: fs.find(path, detail=True)), locate(url)[1].rstrip("/")
-    return {path[len(root) + 1 :]: details for path, details in found.items() if path != root}
-
-
-def is_link(url: str) -> bool:
-    return is_local(url) and bool(_unless_absent("look at", url, lambda _, path: S_ISLNK(os.lstat(path).st_mode)))
-
 
 def remove(url: str) -> None:
-    """Removes a file or a whole folder, if it is there. Of a symbolic link, only the link goes."""
+    """Removes a file or a whole folder, if it is there. A symbolic link is removed without its target."""
     if is_link(url) or (info(url) or {}).get("type", "directory") != "directory":
-        _unless_absent("remove", url, lambda fs, path: fs.rm_file(path))
+        call_unless_absent("remove", url, lambda fs, path: fs.rm_file(path))
     elif is_local(url):
         # `rmtree` stops at a file that another process has just removed.
         while exists(url):
-            _unless_absent("remove", url, lambda _, path: shutil.rmtree(path))
+            call_unless_absent("remove", url, lambda _, path: shutil.rmtree(path))
     else:
-        # One by one, since `rm` would read brackets and stars in the path as a pattern.
+        # Files go one by one, since `rm` would read brackets and stars in the path as a pattern.
         for name in find(url):
-            _unless_absent("remove", f"{url}/{name}", lambda fs, path: fs.rm_file(path))
+            call_unless_absent("remove", f"{url}/{name}", lambda fs, path: fs.rm_file(path))
 
 
 def move_folder(url: str, target: str) -> None:
@@ -108,10 +56,12 @@ def _copy(fs: AbstractFileSystem, path: str, target: str) -> None:
 
 
 def read_if_there(url: str) -> bytes | None:
-    return _unless_absent("read", url, lambda fs, path: bytes(fs.cat_file(path)))
+    """Returns the content of the file at `url`, or None if it is absent."""
+    return call_unless_absent("read", url, lambda fs, path: bytes(fs.cat_file(path)))
 
 
 def read_bytes(url: str) -> bytes:
+    """Returns the content of the file at `url`. Raises a UserError if it is absent."""
     if (data := read_if_there(url)) is None:
         raise UserError(f"{url} does not exist")
     return data
@@ -130,15 +80,17 @@ class RemoteFile(AbstractBufferedFile):
 
 
 def read_range(url: str, start: int, end: int) -> bytes:
+    """Returns the bytes of the file at `url` from `start` up to, but not including, `end`."""
     return bytes(call("read", url, lambda fs, path: fs.cat_file(path, start=start, end=end)))
 
 
 def write_bytes(url: str, data: bytes) -> None:
+    """Writes `data` to `url`, where the file appears whole or not at all."""
     write_with(url, lambda path: path.write_bytes(data))
 
 
 def write_with(url: str, fill: Callable[[Path], object]) -> None:
-    """Has `fill` write a local file, again if that fails in passing. It appears at `url` whole, or not at all."""
+    """Has `fill` write a local file, which then appears whole at `url`. A transient failure calls `fill` again."""
 
     def attempt() -> None:
         with _draft(url) as draft:
@@ -149,7 +101,7 @@ def write_with(url: str, fill: Callable[[Path], object]) -> None:
 
 @contextmanager
 def writing(url: str) -> Iterator[Path]:
-    """The same as `write_with`, for a block that cannot be run again."""
+    """Yields a local path to write, whose file then appears whole at `url`. Unlike `write_with`, it runs once."""
     with storage_errors("write", url), _draft(url) as draft:
         yield draft
 
@@ -192,7 +144,7 @@ def move_in(file: Path, url: str, exclusive: bool = False) -> None:
 
 
 def _sync(file: Path) -> None:
-    """Otherwise a power cut could keep a later manifest and lose the data that it vouches for.
+    """Flushes `file` to disk, so that a power cut cannot keep a later manifest and lose the data that it lists.
 
     It must never be repeated by itself: after a failure, Linux drops the data and reports success the next time.
     """
@@ -206,13 +158,19 @@ def _place(file: Path, url: str, mode: str = "overwrite") -> None:
             fs.put_file(str(file), path, mode=mode)
             return
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        (os.link if mode == "create" else os.replace)(file, path)
+        if mode == "create":
+            os.link(file, path)
+        else:
+            file.replace(path)
 
     call("write", url, attempt)
 
 
 def _create(file: Path, url: str) -> bool:
-    """False on a store that has no hard links or conditional writes, where a look beforehand must do."""
+    """Writes `file` to `url` atomically, or raises FileExistsError if there is a file already.
+
+    Returns False, having only checked that `url` is free, on a store with no hard links or conditional writes.
+    """
     if not exists(url):
         try:
             _place(file, url, "create")
@@ -226,6 +184,7 @@ def _create(file: Path, url: str) -> bool:
 
 
 def read_json(url: str) -> Any:
+    """Returns the content of the JSON file at `url`."""
     try:
         return json.loads(read_bytes(url))
     except (ValueError, RecursionError) as error:
@@ -233,13 +192,13 @@ def read_json(url: str) -> Any:
 
 
 def write_manifest(url: str, kind: str, version: int, content: dict[str, Any]) -> None:
-    """Commits a stored thing. Write it after everything that it lists."""
+    """Writes `content` with its `kind` and format `version`. Call it last, since it marks its files as complete."""
     manifest = {"format": f"wamkit-{kind}", "format_version": version, **content}
     write_bytes(url, json.dumps(manifest, indent=1, ensure_ascii=False, allow_nan=False).encode())
 
 
 def read_manifest(url: str, kind: str, version: int) -> dict[str, Any]:
-    """The content that `write_manifest` stored, if it is of that kind and no newer than `version`."""
+    """Returns the content that `write_manifest` stored. Refuses another `kind`, or a format newer than `version`."""
     return read_versioned_manifest(url, kind, version)[0]
 
 
@@ -248,7 +207,8 @@ def read_versioned_manifest(url: str, kind: str, version: int) -> tuple[dict[str
     manifest = read_json(url)
     if not isinstance(manifest, dict) or manifest.pop("format", None) != f"wamkit-{kind}":
         raise CorruptFile(f"{url} is not a wamkit {kind} manifest")
-    if not isinstance(found := manifest.pop("format_version", None), int):
+    found = manifest.pop("format_version", None)
+    if not isinstance(found, int):
         raise CorruptFile(f"{url} has no format_version; restore the file")
     if found > version:
         raise UserError(f"{url} has format version {found}, and this wamkit reads up to {version}; upgrade wamkit")

@@ -1,4 +1,4 @@
-"""Names of places: a URL is a local path, or anything that fsspec opens. Use these through `storage`."""
+"""Works with URLs, which are local paths or anything that fsspec opens. Use these functions through `storage`."""
 
 import os
 import re
@@ -21,28 +21,34 @@ def _refuse_typo(url: str) -> None:
 
 
 def is_local(url: str) -> bool:
+    """Returns whether `url` is a path on this machine."""
     _refuse_typo(url)
     return split_protocol(url)[0] in (None, "file", "local")
 
 
 def absolute(url: str) -> str:
-    """The form of `url` that means the same from any working directory."""
-    return (make_path_posix(split_protocol(url)[1]).rstrip("/") or "/") if is_local(url) else url.rstrip("/")
+    """Returns the form of `url` that means the same from any working directory."""
+    if not is_local(url):
+        return url.rstrip("/")
+    _, path = split_protocol(url)
+    return make_path_posix(path).rstrip("/") or "/"
 
 
 def join(url: str, *parts: str) -> str:
+    """Returns `url` with `parts` added to its path."""
     return "/".join([url.rstrip("/"), *parts])
 
 
 def resolved(url: str) -> str:
-    """The form of `url` that is the same for all names of one place."""
+    """Returns the absolute form of `url` with symbolic links followed, so that one place has one name."""
     return os.path.realpath(absolute(url)) if is_local(url) else absolute(url)
 
 
 def locate(url: str, connections: int | None = None) -> tuple[AbstractFileSystem, str]:
-    """The file system and the path in it. Call it in the process that reads: s3fs does not survive a fork.
+    """Returns the file system of `url` and the path in it.
 
-    `connections` is how many requests S3's client may have under way, where its ten are too few.
+    Call it in the process that reads, since s3fs does not survive a fork. `connections` is how many requests S3's
+    client may have in flight, for when its default of ten is too few.
     """
     _refuse_typo(url)
     options = {}

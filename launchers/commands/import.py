@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from wamkit.launchers.workflows.importing import import_fastwam, unrecorded
+    from wamkit.checkpoints.formats.fastwam_import import unrecorded
+    from wamkit.launchers.workflows.importing import import_fastwam
 
     if args.config is None:
         raise UserError(

@@ -69,7 +69,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 def on_another_host(url):
     held = RunLock(url)
-    held._me = held._me._replace(host="elsewhere", pid_space="another")
+    held._own = held._own._replace(host="elsewhere", pid_space="another")
     return held
 
 

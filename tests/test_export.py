@@ -68,7 +68,7 @@ def test_export_casts_to_the_precision_of_training(tmp_path, monkeypatch, precis
 
 def test_a_folder_from_a_bucket_names_no_bucket_or_path(s3, tmp_path):
     private = ["data.shards=s3://secret/shards", "data.statistics=/secret/s.json", "model.init=secret/model"]
-    private += ["prepare.encoders=/secret/wan", "data.cache_dir=/secret", "wandb.entity=secret"]
+    private += ["prepare.encoders=/secret/wan", "data.cache_dir=/secret", "wandb.entity=secret", "wandb.mode=disabled"]
     weights = make_run(f"{s3}/secret", overrides=private, metrics=True)
     export_model(f"{s3}/secret", f"{s3}/model")
     assert_same(read_model(f"{s3}/model").tensors(), weights)

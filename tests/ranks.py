@@ -55,7 +55,7 @@ def assert_agree(run_dir, reference):
     got, want = tensors_of(run_dir), tensors_of(reference)
     assert distance(got, want) <= 1e-5
     for name in want:
-        assert distance(got, {name: want[name]}) <= 1e-4, name
+        assert got[name].equal(want[name]) or distance(got, {name: want[name]}) <= 1e-4, name
 
 
 def assert_same_bits(run_dir, reference):
@@ -103,9 +103,6 @@ def _rank(rendezvous, cases, index, count):
                 loop.train(settings, ranks, script)
             except UserError as error:
                 Path(f"{settings.run.dir}.error.txt").write_text(str(error))
-            # DeepSpeed keeps the last job's tensor groups.
-            if groups := sys.modules.get("deepspeed.utils.groups"):
-                groups.mpu = None
     return True
 
 

@@ -168,7 +168,8 @@ import signal, sys
 from wamkit.configs.data import DataSettings
 from wamkit.configs.model import Architecture
 from wamkit.configs.system.signals import STOP_SIGNALS
-from wamkit.pipeline.data import Dataset, training_batches
+from wamkit.pipeline.data.batches import training_batches
+from wamkit.pipeline.data.dataset import TrainingData
 
 data = TrainingData(DataSettings(shards=sys.argv[1], workers=1), 0)
 batches = training_batches(data, data.scaling(), Architecture(), 0, [range(16)] * 1000, False)

@@ -39,11 +39,18 @@ def test_deepspeed_knows_a_split_weight_by_tensor_model_parallel():
     assert is_model_parallel_parameter(weight)
 
 
+def test_deepspeed_remembers_its_groups_in_mpu_and_world_group():
+    from deepspeed.utils import groups
+
+    assert "mpu" in vars(groups)
+    assert "if _WORLD_GROUP is None:" in inspect.getsource(groups._clone_world_group)
+
+
 def test_deepspeed_knows_each_zero_option():
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
     from wamkit.configs.load import load_settings
-    from wamkit.pipeline.training.engine import deepspeed_config
+    from wamkit.pipeline.training.deepspeed_setup import deepspeed_config
     from wamkit.pipeline.training.schedule import Batching
 
     config = deepspeed_config(load_settings("libero-24gb"), Batching(1, 1, 1), torch.device("cuda"))

@@ -22,10 +22,11 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
 from wamkit.launchers.cli import main
 from wamkit.pipeline import Policy
+from wamkit.pipeline.training.callback import CallbackRunner, RunInfo
 from wamkit.pipeline.training.metrics import read_metrics
+from wamkit.pipeline.training.monitors import WandbLogger
 from wamkit.pipeline.training.resume import plan_session
-from wamkit.pipeline.training.step import Report, summarise
-from wamkit.pipeline.training.tracking import Tracker
+from wamkit.pipeline.training.step import StepReport, step_metrics
 
 STEPS = 60
 
@@ -120,16 +121,21 @@ def test_a_run_records_what_is_needed_to_watch_it(left_alone):
 
 
 def test_a_slow_loader_is_named():
-    quick = Report(4, 1, 1, 1, 2, 1, grad_norm=1, data_wait=0.01, own_time=0.2, memory=1e9)
-    line = summarise([quick, quick, quick._replace(data_wait=3, own_time=3.2), quick])
+    quick = StepReport(
+        {"total": 1, "video": 1, "action": 1}, 4, 2, 1, grad_norm=1, data_wait=0.01, own_time=0.2, memory=1e9
+    )
+    line = step_metrics([quick, quick, quick._replace(data_wait=3, own_time=3.2), quick])
     assert (line["slowest_rank"], line["data_wait_s"]) == (2, 3)
 
 
 def test_a_failure_of_wandb_stops_nothing(left_alone, tmp_path, caplog):
-    settings = load_settings("tiny", ["wandb.mode=offline", "wandb.project=no/slashes"]).wandb
-    tracker = Tracker(settings, store.read_run(str(left_alone)), str(tmp_path))
-    tracker.log({"step": 1})
-    tracker.close()
+    settings = load_settings("tiny", ["wandb.mode=offline", "wandb.project=no/slashes"])
+    run = store.read_run(str(left_alone))
+    callbacks = CallbackRunner({"wandb": WandbLogger}, RunInfo(settings, run.spec, str(tmp_path), run.id, 0, 1))
+    callbacks.call("on_start")
+    callbacks.call("on_step", 1, {"step": 1})
+    callbacks.call("on_end", 1, True)
+    assert callbacks.failure is None
     assert "training goes on" in caplog.text
 
 

@@ -42,7 +42,7 @@ class QKNorm(nn.Module):
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.head_dim, self.inner = sizes.head_dim, sizes.inner
+        self.head_dim, self.inner_dim = sizes.head_dim, sizes.inner
         self.weight = nn.Parameter(torch.empty(sizes.inner))
 
     def mean_square(self, x: Tensor) -> Tensor:

@@ -26,26 +26,26 @@ SPLIT_AXIS = {
 }
 
 
-class Weight(NamedTuple):
+class WeightInfo(NamedTuple):
     name: str  # in the model
     parts: tuple[str, ...]  # in a checkpoint
     shape: tuple[int, ...]  # of each part, whole
-    axis: int | None
+    split_axis: int | None
     frozen: bool  # under LoRA
 
     def from_parts(self, parts: list[Tensor], rank: int, ranks: int) -> Tensor:
         """What tensor-parallel rank `rank` of `ranks` holds of this weight."""
-        if self.axis is not None:
-            parts = [part.chunk(ranks, self.axis)[rank] for part in parts]
+        if self.split_axis is not None:
+            parts = [part.chunk(ranks, self.split_axis)[rank] for part in parts]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def to_parts(self, pieces: list[Tensor]) -> list[Tensor]:
         """The stored parts, as new tensors, from every tensor-parallel rank's piece (one, if it is not split)."""
         by_part = zip(*(piece.chunk(len(self.parts)) for piece in pieces), strict=True)
-        return [torch.cat(cuts, self.axis or 0) for cuts in by_part]
+        return [torch.cat(cuts, self.split_axis or 0) for cuts in by_part]
 
 
-def weight_table(model: WorldActionModel) -> list[Weight]:
+def weight_table(model: WorldActionModel) -> list[WeightInfo]:
     """Of a model that has not been split yet."""
     table = []
     for name, parameter in model.named_parameters():
@@ -55,11 +55,11 @@ def weight_table(model: WorldActionModel) -> list[Weight]:
         parts = tuple(next(fused, [stored]))
         axis = next((axis for key, axis in SPLIT_AXIS.items() if re.search(key, plain)), None)
         shape = (parameter.shape[0] // len(parts), *parameter.shape[1:])
-        table.append(Weight(name, parts, shape, axis, frozen=not parameter.requires_grad))
+        table.append(WeightInfo(name, parts, shape, axis, frozen=not parameter.requires_grad))
     return table
 
 
-def stored_shapes(table: list[Weight]) -> Shapes:
+def stored_shapes(table: list[WeightInfo]) -> Shapes:
     return {part: weight.shape for weight in table for part in weight.parts}
 
 

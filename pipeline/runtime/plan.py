@@ -82,7 +82,7 @@ class _Sizes:
 
     def _held(self, tensor: int) -> tuple[float, float]:
         """The values that a tensor-parallel rank holds, and those of them that it trains."""
-        held = [(size if w.axis is None else size / tensor, w.frozen) for size, w in self._weights]
+        held = [(size if w.split_axis is None else size / tensor, w.frozen) for size, w in self._weights]
         return sum(size for size, _ in held), sum(size for size, frozen in held if not frozen)
 
     def memory(self, settings: Settings) -> tuple[dict[str, float], float]:

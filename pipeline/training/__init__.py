@@ -1,1 +1,1 @@
-"""Training on the DeepSpeed engine. `loop.train` is one rank of it."""
+"""Training on DeepSpeed. Start reading at `loop.train`, which each rank runs."""

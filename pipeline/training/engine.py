@@ -1,15 +1,11 @@
-"""The model and its optimizer inside DeepSpeed. Import it after `join_ranks`, which chooses DeepSpeed's device."""
+"""The model and its optimizer inside DeepSpeed. Import this after `join_ranks`, which chooses DeepSpeed's device."""
 
-import logging
 import math
-import os
-import warnings
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from datetime import timedelta
 from io import StringIO
 from typing import Any
-from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -17,7 +13,7 @@ from deepspeed import utils as zero
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from wamkit.configs.settings import Settings
+from wamkit.configs.settings import Settings, TrainSettings
 from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.model.batch import Batch, Noise, to_device
 from wamkit.pipeline.model.block import Block, CrossAttentionKV
@@ -25,89 +21,72 @@ from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.model.factory import build_model
 from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.synthetic import synthetic_batch
-from wamkit.pipeline.model.weights import Weight, stored_shapes, weight_table
+from wamkit.pipeline.model.weights import WeightInfo, stored_shapes, weight_table
+from wamkit.pipeline.training.checked_objective import set_up_objective
+from wamkit.pipeline.training.deepspeed_setup import compiler_disabled, deepspeed_config, start_deepspeed
 from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.schedule import Batching, zero_stage
 
 
-def deepspeed_config(settings: Settings, batching: Batching, device: torch.device) -> dict[str, Any]:
-    parallel, on_gpu = settings.parallel, device.type == "cuda"
-    sharding: dict[str, Any] = {
-        "stage": zero_stage(settings, batching),
-        "overlap_comm": on_gpu,
-        "reduce_bucket_size": parallel.bucket,
-        "allgather_bucket_size": parallel.bucket,
-        "stage3_prefetch_bucket_size": parallel.bucket,
-        "stage3_max_live_parameters": 4 * parallel.bucket,
-        "stage3_max_reuse_distance": 4 * parallel.bucket,
-        "stage3_param_persistence_threshold": parallel.bucket // 2000,
-        "sub_group_size": 4 * parallel.bucket,
-        # ZeRO 3's replacement for `F.linear` cannot be traced, and would break each block into dozens of graphs.
-        "memory_efficient_linear": not settings.compiles_on(device.type),
-    }
-    if parallel.offload:
-        sharding["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
-    return {
-        "train_micro_batch_size_per_gpu": batching.micro_batch,
-        "gradient_accumulation_steps": batching.accumulation,
-        "gradient_clipping": settings.train.clip,
-        "bf16": {"enabled": settings.train.weights == "bf16", "immediate_grad_update": True},
-        # DeepSpeed's default is the weights' type, in which a long sum loses its small terms.
-        "data_types": {"grad_accum_dtype": "fp32"},
-        "communication_data_type": "fp32",
-        "zero_optimization": sharding,
-        "zero_force_ds_cpu_optimizer": False,
-        # Its timer would wait for the GPU at every micro-batch.
-        "timers": {"throughput": {"enabled": False}},
-    }
-
-
 class Engine:
-    """Its weights are zero until `load` has been called."""
+    """One rank's share of the model and of AdamW, in any ZeRO stage and tensor layout. All ranks must make one.
+
+    Tensors go in and out whole and under their stored names, so nothing outside this class knows the layout. The
+    weights are zero until `load` has been called.
+
+    Attributes:
+        shapes: The shape of each trained tensor, by its stored name.
+        frozen_shapes: The same for the tensors that LoRA freezes.
+    """
 
     def __init__(self, spec: ModelSpec, settings: Settings, batching: Batching, ranks: Ranks) -> None:
-        self.spec, self.ranks, self.batching, self.stage = spec, ranks, batching, zero_stage(settings, batching)
-        self.loss, self.draws = FlowLoss(spec.architecture), settings.train.action_draws
+        self.spec = spec
+        self.ranks = ranks
+        self.batching = batching
+        self.stage = zero_stage(settings, batching)
+        self.action_draws = settings.train.action_draws
         self.compiled = settings.compiles_on(ranks.device.type)
+        self.objective = set_up_objective(settings, spec, ranks)
         self.model = build_model(settings, spec, ranks.device)
         table = weight_table(self.model)
-        self.table, self._frozen = [w for w in table if not w.frozen], [w for w in table if w.frozen]
-        self.shapes, self.frozen_shapes = stored_shapes(self.table), stored_shapes(self._frozen)
+        self._trained = [weight for weight in table if not weight.frozen]
+        self._frozen = [weight for weight in table if weight.frozen]
+        self.shapes = stored_shapes(self._trained)
+        self.frozen_shapes = stored_shapes(self._frozen)
 
-        deepspeed.logger.setLevel(logging.ERROR)
-        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls, not ours
-        # Otherwise a CPU run starts by compiling a shared-memory extension for half a minute.
-        deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-        deepspeed.init_distributed(torch.distributed.get_backend())
-        config, groups = deepspeed_config(settings, batching, ranks.device), None
-        if ranks.tensor > 1:
-            from wamkit.pipeline.training import tensor_parallel  # megatron-core takes seconds to import
-
-            groups = tensor_parallel.start_groups(ranks.tensor, timedelta(minutes=settings.parallel.timeout_minutes))
-            tensor_parallel.split_model(self.model, self.table, ranks.tensor)
-        with redirect_stdout(StringIO()):  # ZeRO 3 prints its buffer sizes
-            self._allocate(config, groups)
-            if groups:
-                tensor_parallel.mark_split(self.model, self.table)
-            if self.compiled:
-                compile_blocks(self.model)
-            train, trained = settings.train, [self.model.get_parameter(weight.name) for weight in self.table]
-            self.adam = torch.optim.AdamW(
-                trained, train.lr, (train.beta1, train.beta2), 1e-8, train.weight_decay, fused=True
-            )
-            # DeepSpeed would load the whole compiler here, for an optimizer that we do not use: 3 s at every start.
-            with patch.dict(os.environ, {} if self.compiled else {"TORCHDYNAMO_DISABLE": "1"}):
-                self._engine, *_ = deepspeed.initialize(None, self.model, self.adam, config=config, mpu=groups)
-        if self.stage == 2 and ranks.tensor == 1 and not settings.parallel.offload:
-            # It launches several kernels for each gradient while the GPU waits, to learn what the norm then shows.
-            # `check_grad_overflow: false` would also turn off that test of the norm. Under tensor parallelism the norm
-            # reads only one rank's copy of the weights that are not split.
+        start_deepspeed()
+        with redirect_stdout(StringIO()):  # ZeRO 3 prints its buffer sizes.
+            self._initialize(settings)
+        if self.stage == 2 and ranks.tensor_size == 1 and not settings.parallel.offload:
+            # This check launches several kernels for each gradient while the GPU waits, only to learn what the norm
+            # then shows. `check_grad_overflow: false` would also turn off that test of the norm. The check stays under
+            # tensor parallelism, where the norm reads only one rank's copy of the weights that are not split.
             self._engine.optimizer.check_overflow = lambda **_: None
-        self._norm: float | None = None
+        self._grad_norm: float | None = None
         self.adam.register_step_pre_hook(self._before_update)
 
+    def _initialize(self, settings: Settings) -> None:
+        """Splits, allocates and compiles the model, and hands it to DeepSpeed with its optimizer."""
+        config = deepspeed_config(settings, self.batching, self.ranks.device)
+        groups = None
+        if self.ranks.tensor_size > 1:
+            from wamkit.pipeline.training import tensor_parallel  # megatron-core takes seconds to import.
+
+            timeout = timedelta(minutes=settings.parallel.timeout_minutes)
+            groups = tensor_parallel.start_groups(self.ranks.tensor_size, timeout)
+            tensor_parallel.split_model(self.model, self._trained, self.ranks.tensor_size)
+        self._allocate(config, groups)
+        if groups:
+            tensor_parallel.mark_split(self.model, self._trained)
+        if self.compiled:
+            compile_blocks(self.model)
+        self.adam = self._make_adam(settings.train)
+        # DeepSpeed would spend 3 s of every start on loading the compiler, for an optimizer that we do not use.
+        with nullcontext() if self.compiled else compiler_disabled():
+            self._engine, *_ = deepspeed.initialize(None, self.model, self.adam, config=config, mpu=groups)
+
     def _allocate(self, config: dict[str, Any], groups: Any) -> None:
-        """One layer at a time, so that under ZeRO 3 no rank ever holds the whole model."""
+        """Gives the parameters memory one layer at a time, so that under ZeRO 3 no rank ever holds the whole model."""
         layers = [module for module in self.model.modules() if isinstance(module, Block | CrossAttentionKV)]
         for layer in [*layers, self.model]:
             for module in layer.modules():
@@ -116,41 +95,49 @@ class Engine:
                         zeros = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self.ranks.device)
                         setattr(module, name, nn.Parameter(zeros, parameter.requires_grad))
             if self.stage == 3:
-                data_group = groups and groups.get_data_parallel_group()
+                data_group = groups.get_data_parallel_group() if groups else None
                 deepspeed.zero.Init(layer, data_parallel_group=data_group, config_dict_or_path=config, mpu=groups)
         if self.stage == 3:
             # A layer's weights are gathered together, outside its compiled graph.
             zero.set_z3_leaf_modules(self.model, [Block, CrossAttentionKV])
 
+    def _make_adam(self, train: TrainSettings) -> torch.optim.AdamW:
+        parameters = [self.model.get_parameter(weight.name) for weight in self._trained]
+        return torch.optim.AdamW(parameters, train.lr, (train.beta1, train.beta2), 1e-8, train.weight_decay, fused=True)
+
     def _before_update(self, *_: Any) -> None:
-        # DeepSpeed has just waited for the norm. Reading it any later would wait for the update and the all-gather
-        # too, during which the host can log this step and queue the next.
-        if self._norm is None:
-            self._norm = float((self._engine.optimizer if self.stage else self._engine)._global_grad_norm)
-        if not math.isfinite(self._norm):
-            self.adam.zero_grad()  # ZeRO skips such a step by itself; the plain engine does not
+        # DeepSpeed has just waited for the norm. Reading it any later would also wait for the update and the
+        # all-gather, during which the host can log this step and queue the next.
+        if self._grad_norm is None:
+            owner = self._engine.optimizer if self.stage else self._engine
+            self._grad_norm = float(owner._global_grad_norm)
+        if not math.isfinite(self._grad_norm):
+            self.adam.zero_grad()  # ZeRO skips such a step by itself, but the plain engine does not.
 
     def forward(self, batch: Batch, noise: Noise) -> dict[str, Tensor]:
-        return self.loss(self._engine, batch, noise)
+        """Returns the objective's losses on one micro-batch, by name."""
+        return self.objective(self._engine, batch, noise)
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        """After a step's `last` micro-batch, call `update`."""
+        """Accumulates the gradient of a micro-batch's mean `loss`. After a step's `last` one, call `update`."""
         self._engine.set_gradient_accumulation_boundary(last)
         # A loss that is not finite spoils the gradient on purpose, so that every rank skips the step.
         self._engine.backward(loss * torch.where(loss.isfinite(), 1.0, math.nan))
         if not last:
-            self._engine.step()  # only counts the micro-batch
+            self._engine.step()  # This only counts the micro-batch.
 
     def update(self, lr: float) -> float:
-        """Returns the gradient norm, or inf if the weights were left as they are."""
+        """Updates the weights at the rate `lr`. Returns the gradient's norm, or inf if the step was skipped."""
         for group in self.adam.param_groups:
             group["lr"] = lr
-        self._norm = None
+        self._grad_norm = None
         self._engine.step()
-        return self._norm if self._norm is not None and math.isfinite(self._norm) else math.inf
+        if self._grad_norm is None or not math.isfinite(self._grad_norm):
+            return math.inf
+        return self._grad_norm
 
     def load_frozen(self, tensors: Iterator[Tensor]) -> None:
-        """Each whole, in the order of `frozen_shapes`. These have no master and no moments."""
+        """Sets the frozen weights, which have no masters or moments, from `tensors` in the order of `frozen_shapes`."""
         for weight in self._frozen:
             parameter = self.model.get_parameter(weight.name)
             with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
@@ -158,51 +145,70 @@ class Engine:
             self.ranks.heartbeat()
 
     def load(self, tensors: dict[str, Iterator[Tensor]], updates: int) -> None:
-        """`tensors` gives `weights`, and on a resume Adam's moments, each whole and in the order of `shapes`."""
-        self._set_all("weights", tensors["weights"])
-        # A step that changes nothing makes Adam's state and copies the masters to the working weights, at any stage.
-        batch, noise = synthetic_batch(self.spec, self.batching.micro_batch, draws=self.draws)
-        losses = self.forward(to_device(batch, self.ranks.device), to_device(noise, self.ranks.device))
-        self.backward(0 * losses["total"].mean(), last=True)
-        if self.update(lr=0) != 0:
-            raise RuntimeError("the step that loads the weights was not taken")
+        """Sets the trained weights, and on a resume Adam's state. All ranks must call it.
+
+        Args:
+            tensors: For `weights`, and on a resume for each of Adam's moments, whole tensors in the order of `shapes`.
+            updates: How many updates Adam has made.
+        """
+        self._set_tensors("weights", tensors["weights"])
+        self._take_empty_step()
         for kind in sorted(tensors.keys() - {"weights"}):
-            self._set_all(kind, tensors[kind])
+            self._set_tensors(kind, tensors[kind])
         for state in self.adam.state.values():
             state["step"].fill_(updates)
 
-    def _set_all(self, kind: str, tensors: Iterator[Tensor]) -> None:
-        key = None if kind == "weights" else kind
-        for weight in self.table:
-            value = weight.from_parts([next(tensors) for _ in weight.parts], self.ranks.tensor_rank, self.ranks.tensor)
+    def _take_empty_step(self) -> None:
+        """Makes Adam's state and copies the masters to the working weights, in a way that works at every ZeRO stage."""
+        batch, noise = synthetic_batch(self.spec, self.batching.micro_batch, draws=self.action_draws)
+        batch, noise = to_device(batch, self.ranks.device), to_device(noise, self.ranks.device)
+        # The working weights may still be zero, where the run's own objective need not have a finite gradient.
+        losses = FlowLoss(self.spec.architecture)(self._engine, batch, noise)
+        self.backward(0 * losses["total"].mean(), last=True)
+        if self.update(lr=0) != 0:
+            raise RuntimeError("the step that loads the weights was not taken")
+
+    def _set_tensors(self, kind: str, tensors: Iterator[Tensor]) -> None:
+        ranks = self.ranks
+        state_key = None if kind == "weights" else kind
+        for weight in self._trained:
+            value = weight.from_parts([next(tensors) for _ in weight.parts], ranks.tensor_rank, ranks.tensor_size)
             parameter = self.model.get_parameter(weight.name)
             if self.stage == 0:
-                (self.adam.state[parameter][key] if key else parameter.data).copy_(value)
+                self._unsharded(parameter, state_key).copy_(value)
             elif self.stage < 3:
-                zero.safe_set_full_optimizer_state(parameter, value, key)
+                zero.safe_set_full_optimizer_state(parameter, value, state_key)
             else:
-                # The setter for whole tensors fails on a size that the ranks do not divide.
-                padded = F.pad(value.flatten(), (0, -value.numel() % self.ranks.data))
-                zero.safe_set_local_optimizer_state(parameter, padded.chunk(self.ranks.data)[self.ranks.data_rank], key)
-            self.ranks.heartbeat()
+                # DeepSpeed's setter for whole tensors fails on a size that the ranks do not divide.
+                padded = F.pad(value.flatten(), (0, -value.numel() % ranks.data_size))
+                own_share = padded.chunk(ranks.data_size)[ranks.data_rank]
+                zero.safe_set_local_optimizer_state(parameter, own_share, state_key)
+            ranks.heartbeat()
 
     def gather(self, kind: str) -> Iterator[tuple[str, Tensor]]:
-        """A copy of each whole float32 tensor of that kind, under its stored name. All ranks must call it."""
-        for weight in self.table:
+        """Yields the stored name and a whole float32 copy of each tensor of that `kind`. All ranks must call it."""
+        for weight in self._trained:
             yield from zip(weight.parts, weight.to_parts(self._pieces(weight, kind)), strict=True)
             self.ranks.heartbeat()
 
-    def _pieces(self, weight: Weight, kind: str) -> list[Tensor]:
-        parameter, key = self.model.get_parameter(weight.name), None if kind == "weights" else kind
+    def _pieces(self, weight: WeightInfo, kind: str) -> list[Tensor]:
+        """Returns each tensor-parallel rank's piece of a tensor, or just one piece if it is not split."""
+        parameter = self.model.get_parameter(weight.name)
+        state_key = None if kind == "weights" else kind
         if self.stage == 0:
-            piece = self.adam.state[parameter][key] if key else parameter.data
+            piece = self._unsharded(parameter, state_key)
         else:
-            piece = zero.safe_get_full_optimizer_state(parameter, key)
-        if self.ranks.tensor == 1 or weight.axis is None:
+            piece = zero.safe_get_full_optimizer_state(parameter, state_key)
+        if self.ranks.tensor_size == 1 or weight.split_axis is None:
             return [piece]
         from wamkit.pipeline.training.tensor_parallel import gather_pieces
 
         return gather_pieces(piece)
 
+    def _unsharded(self, parameter: nn.Parameter, state_key: str | None) -> Tensor:
+        """Returns one of Adam's moments, or without a key the weight itself. It is for runs without ZeRO."""
+        return self.adam.state[parameter][state_key] if state_key else parameter.data
+
     def close(self) -> None:
+        """Frees what DeepSpeed holds."""
         self._engine.destroy()

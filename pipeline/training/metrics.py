@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: a line for each step, once, however often the job is killed."""
+"""Writes `metrics.jsonl`, which has each step's line exactly once, however often the job is killed."""
 
 import json
 import math
@@ -16,19 +16,30 @@ from wamkit.configs.system import storage
 UPLOAD_SECONDS = 30
 
 
+def loss_key(name: str) -> str:
+    """Returns the key under which the metrics hold the objective's loss `name`."""
+    return "loss" if name == "total" else f"loss_{name}"
+
+
 class MetricsFile:
-    """Objects cannot be appended to, so a remote file is uploaded whole from time to time."""
+    """A run's `metrics.jsonl`. An object store cannot append, so a remote file is uploaded whole from time to time.
+
+    Args:
+        run_dir: The run's folder.
+        step: The step that the job goes on from. Later lines are dropped, since those steps will be taken again.
+    """
 
     def __init__(self, run_dir: str, step: int) -> None:
         self._url = storage.join(run_dir, METRICS)
-        # Steps after the checkpoint will be taken again.
         self._lines = [_encode(line) for line in read_metrics(run_dir) if line["step"] <= step]
         self._storing = threading.Lock()
         self._uploaded = time.monotonic()
-        self._appends = False  # whether the file is local and has every line, so that `tail -f` can follow it
+        # A local file that has every line so far is appended to, so that `tail -f` can follow it.
+        self._appends = False
         self.store()
 
     def append(self, line: dict[str, Any]) -> None:
+        """Adds one step's metrics. A value that is not finite is written as null."""
         if storage.is_local(self._url):
             with self._storing:
                 self._lines.append(_encode(line))
@@ -48,7 +59,7 @@ class MetricsFile:
                 self._appends = storage.is_local(self._url)
 
     def _try_in_place(self, work: Callable[[IO[bytes]], object]) -> None:
-        """After a failure, the file may lack anything. The next `store` then writes it anew, or stops the run."""
+        """Calls `work` on the open local file. If that fails, the next `store` writes it anew or stops the run."""
         try:
             if self._appends:
                 with Path(self._url).open("ab") as file:
@@ -57,10 +68,11 @@ class MetricsFile:
             self._appends = False
 
     def _try_store(self) -> None:
-        with suppress(Exception):  # the next checkpoint stores them, or stops the run
+        with suppress(Exception):  # The next checkpoint stores the lines, or stops the run.
             self.store()
 
     def close(self) -> None:
+        """Stores the remaining lines, if it can."""
         self._try_store()
 
 

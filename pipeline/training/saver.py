@@ -16,94 +16,133 @@ from wamkit.configs.errors import StoreUnavailable, UserError
 from wamkit.configs.system import storage
 from wamkit.pipeline.training.ranks import Ranks
 
-FILE_VALUES = 250_000_000  # 1 GB
+FILE_VALUES = 250_000_000  # This many float32 values make a file of 1 GB.
 
 
 class Saver:
-    """`begin` copies this rank's share to its memory. Rank 0 commits once `advance` hears that all are stored."""
+    """Writes one rank's share of each checkpoint while training goes on.
+
+    `begin` copies the share to host memory and starts writing it. After each step the trainer adds up `pending` over
+    the ranks and passes the sum to `advance`. Once it is zero, rank 0 commits the checkpoint.
+
+    Args:
+        run_dir: The run's folder.
+        run: The run's description, which goes into each manifest.
+        keep: How many checkpoints to keep.
+        ranks: The job's ranks.
+        before_commit: Runs on rank 0 in a background thread before each commit, which it prevents by raising.
+    """
 
     def __init__(self, run_dir: str, run: Run, keep: int, ranks: Ranks, before_commit: Callable[[], None]) -> None:
-        self.run_dir, self.run, self.keep, self.ranks, self.before_commit = run_dir, run, keep, ranks, before_commit
+        self._run_dir = run_dir
+        self._run = run
+        self._keep = keep
+        self._ranks = ranks
+        self._before_commit = before_commit
         self._pool = ThreadPoolExecutor(2)
         self._tasks: list[Future[None]] = []
         self._uncommitted: CheckpointManifest | None = None
+        self._committed_steps: deque[int] = deque()
 
     def begin(self, progress: Progress, shapes: Shapes, gather: Callable[[str], Iterator[tuple[str, Tensor]]]) -> None:
-        """All ranks must call it. `gather` gives each whole tensor of a kind, in the order of `shapes`."""
+        """Starts to save a checkpoint, after waiting for the one before. All ranks must call it.
+
+        Args:
+            progress: How far the run has come.
+            shapes: The shape of each stored tensor.
+            gather: Yields the name and the whole value of each tensor of a kind, in the order of `shapes`.
+        """
         self.finish()
-        share = math.ceil(sum(map(math.prod, shapes.values())) / self.ranks.world)
-        groups = group_names(shapes, min(FILE_VALUES, share))
+        values_per_rank = math.ceil(sum(map(math.prod, shapes.values())) / self._ranks.world)
+        groups = group_names(shapes, min(FILE_VALUES, values_per_rank))
         files = {kind: [f"{kind}-{number:05d}.safetensors" for number in range(len(groups))] for kind in KINDS}
         counts = {file: len(names) for kind in KINDS for file, names in zip(files[kind], groups, strict=True)}
         tensors = chain.from_iterable(map(gather, KINDS))
-        folder = store.checkpoint_url(self.run_dir, progress.step)
-        for file, content in copy_own_files(counts, tensors, self.ranks.rank, self.ranks.world):
+        folder = store.checkpoint_url(self._run_dir, progress.step)
+        for file, content in copy_own_files(counts, tensors, self._ranks.rank, self._ranks.world):
             self._tasks.append(self._pool.submit(_write, storage.join(folder, file), content))
-        self._uncommitted = CheckpointManifest(run=self.run, progress=progress, files=files)
+        self._uncommitted = CheckpointManifest(run=self._run, progress=progress, files=files)
 
     def pending(self) -> int:
-        """How many writes this rank has left. A write that failed is raised here."""
+        """Returns how many writes this rank has left. The error of a failed write is raised here."""
         for task in [task for task in self._tasks if task.done()]:
             self._tasks.remove(task)
             if error := task.exception():
-                message = f"cannot save a checkpoint in {self.run_dir} (earlier ones are intact): {error}"
-                raise (
-                    StoreUnavailable(error.errno, message)
-                    if isinstance(error, StoreUnavailable)
-                    else UserError(message)
-                )
+                message = f"cannot save a checkpoint in {self._run_dir} (earlier ones are intact): {error}"
+                if isinstance(error, StoreUnavailable):
+                    raise StoreUnavailable(error.errno, message)
+                raise UserError(message)
         return len(self._tasks)
 
     def advance(self, pending_anywhere: int) -> None:
+        """Starts the commit if no writes are left. `pending_anywhere` is the sum of every rank's `pending`."""
         if self._uncommitted and not pending_anywhere:
-            if self.ranks.is_first:
+            if self._ranks.is_rank0:
                 self._tasks.append(self._pool.submit(self._commit, self._uncommitted))
             self._uncommitted = None
 
+    def newly_committed(self) -> Iterator[int]:
+        """Yields, on rank 0, the step of each checkpoint that has been committed since the last call."""
+        while self._committed_steps:
+            yield self._committed_steps.popleft()
+
     def finish(self) -> None:
         """Waits until the last save is committed. All ranks must call it."""
-        before = None
-        while (pending := int(self.ranks.gather([self.pending()]).sum())) or self._uncommitted:
-            if pending != before:
-                self.ranks.heartbeat()
-            before = pending
+        previous = None
+        while True:
+            pending = int(self._ranks.gather([self.pending()]).sum())
+            if not pending and not self._uncommitted:
+                return
+            if pending != previous:
+                self._ranks.heartbeat()
+            previous = pending
             self.advance(pending)
             time.sleep(0.02)
 
     def close(self) -> None:
+        """Waits for the writes that have begun, and cancels the others."""
         self._pool.shutdown(cancel_futures=True)
 
     def _commit(self, manifest: CheckpointManifest) -> None:
-        self.before_commit()
-        store.commit(self.run_dir, manifest)
-        cleanup.prune(self.run_dir, self.keep)
+        self._before_commit()
+        store.commit(self._run_dir, manifest)
+        self._committed_steps.append(manifest.progress.step)
+        cleanup.prune(self._run_dir, self._keep)
 
 
 def copy_own_files(
     counts: dict[str, int], tensors: Iterator[tuple[str, Tensor]], rank: int, world: int
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """This rank's files, with their tensors in host memory. `counts` is how many of `tensors` go into each file.
+    """Yields the name of each file that this rank writes, with its tensors in host memory.
 
-    Gathering takes every rank, so it stands still while any one copies. Each therefore keeps its file on the GPU
-    until all have one, and then they copy together.
+    Gathering a tensor takes every rank, so it stands still while any one of them copies. Each rank therefore keeps its
+    file on the GPU until all have one, and then they copy together.
+
+    Args:
+        counts: How many of `tensors` go into each file, in order. The files are dealt out to the ranks in turn.
+        tensors: Gathers each tensor when it is asked for it.
+        rank: This rank.
+        world: The number of ranks.
     """
     files = list(counts)
     for start in range(0, len(files), world):
-        own_file, content = None, {}
+        own_file = None
         for owner, file in enumerate(files[start : start + world]):
             gathered = islice(tensors, counts[file])
             if owner == rank:
-                own_file, content = file, dict(gathered)
+                own_file = file
+                content = dict(gathered)
             else:
-                deque(gathered, maxlen=0)
+                deque(gathered, maxlen=0)  # This rank takes part in the gathering, and keeps nothing.
         if own_file:
             yield own_file, {name: tensor.cpu() for name, tensor in content.items()}
+            content.clear()  # This frees the GPU's copy before the next file is gathered.
 
 
 def _write(url: str, tensors: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
-        # A sum is far cheaper than a test of each value, and is finite only if they all are.
-        # torch's would leave this thread a team of CPU threads, which slows every later step: see `stop_openmp_threads`.
+        # A sum is far cheaper than a test of each value, and is finite only if they all are. NumPy computes it, since
+        # torch would start OpenMP threads for this thread, which slow every later step: see `stop_openmp_threads`.
         if not math.isfinite(tensor.numpy().sum()):
             raise UserError(f"{name} is not finite")
     write_tensors(url, tensors)

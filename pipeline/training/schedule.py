@@ -9,34 +9,42 @@ from wamkit.configs.settings import Settings, TrainSettings
 
 
 class Batching(NamedTuple):
-    data_ranks: int
-    micro_batch: int
-    accumulation: int
+    """How a step's samples are shared out. The product of the three fields is the global batch."""
+
+    data_ranks: int  # ranks that take different samples
+    micro_batch: int  # samples in one forward pass
+    accumulation: int  # forward passes of each rank in a step
 
 
 def plan_batches(settings: Settings, world: int) -> Batching:
-    """Refuses a layout that cannot work on `world` processes."""
-    train, parallel = settings.train, settings.parallel
-    if world % parallel.tensor:
-        raise UserError(f"parallel.tensor={parallel.tensor} does not divide the {world} processes (launch.processes)")
-    data_ranks = world // parallel.tensor
-    share, rest = divmod(train.global_batch, data_ranks)
-    if rest:
+    """Returns how `world` processes share a step. Raises a UserError if the layout cannot work on that many."""
+    train = settings.train
+    tensor_size = settings.parallel.tensor
+    if world % tensor_size:
+        raise UserError(f"parallel.tensor={tensor_size} does not divide the {world} processes (launch.processes)")
+    data_ranks = world // tensor_size
+    share, remainder = divmod(train.global_batch, data_ranks)
+    if remainder:
         raise UserError(
             f"train.global_batch={train.global_batch} cannot be shared evenly by {data_ranks} data-parallel ranks; "
             f"use a multiple of {data_ranks}, or another number of processes"
         )
-    fits = [size for size in range(1, min(share, train.micro_batch or train.max_micro_batch) + 1) if share % size == 0]
-    if train.micro_batch not in (None, fits[-1]):
+    largest = min(share, train.micro_batch or train.max_micro_batch)
+    divisors = [size for size in range(largest, 0, -1) if share % size == 0]
+    micro_batch = divisors[0]
+    if train.micro_batch not in (None, micro_batch):
         raise UserError(
             f"train.micro_batch={train.micro_batch} does not divide the {share} samples that each rank takes of "
-            f"train.global_batch={train.global_batch}; use {format_list(reversed(fits))}"
+            f"train.global_batch={train.global_batch}; use {format_list(divisors)}"
         )
-    return Batching(data_ranks, fits[-1], share // fits[-1])
+    return Batching(data_ranks, micro_batch, share // micro_batch)
 
 
 def zero_stage(settings: Settings, batching: Batching) -> int:
-    """On one rank ZeRO 1 has nothing to share out, and its copies take a fifth of a small model's step."""
+    """Returns the ZeRO stage to run. It is `parallel.zero`, except that a single float32 process skips ZeRO 1.
+
+    There, ZeRO 1 has nothing to share out, and its copies would take a fifth of a small model's step.
+    """
     parallel = settings.parallel
     is_alone = batching.data_ranks == parallel.tensor == 1
     needs_masters = parallel.offload or settings.train.weights != "fp32"
@@ -44,11 +52,12 @@ def zero_stage(settings: Settings, batching: Batching) -> int:
 
 
 def count_steps(train: TrainSettings, epoch_size: int) -> int:
+    """Returns the run's length in steps, where an epoch has `epoch_size` samples."""
     return train.steps or math.ceil((train.epochs or 0) * epoch_size / train.global_batch)
 
 
 def learning_rate(train: TrainSettings, step: int, steps: int) -> float:
-    """Of step 1…`steps`: a linear warm-up, then half a cosine down to `final_lr_share` of the rate."""
+    """Returns the rate of `step`, from 1 to `steps`: a linear warm-up, then half a cosine down to `final_lr_share`."""
     warmup = int(train.warmup_share * steps)
     if step <= warmup:
         return train.lr * step / warmup
@@ -57,7 +66,15 @@ def learning_rate(train: TrainSettings, step: int, steps: int) -> float:
 
 
 class SampleNumbers(Sequence[range]):
-    """One rank's micro-batches of samples `start`…`stop`. Tensor-parallel peers share a `data_rank`, and so noise."""
+    """The sample numbers of each of one rank's micro-batches.
+
+    Args:
+        batching: How a step's samples are shared out.
+        data_rank: This rank's place among the data-parallel ranks. Tensor-parallel peers share it, so they get the
+            same samples and the same noise.
+        start: The first sample number of any rank.
+        stop: The number after the last.
+    """
 
     def __init__(self, batching: Batching, data_rank: int, start: int, stop: int) -> None:
         self._size = batching.micro_batch

@@ -1,4 +1,4 @@
-"""The start of a job: take the run's folder, then bring the right tensors into the engine."""
+"""The start of a job: it takes the run's folder, and then brings the right tensors into the engine."""
 
 import logging
 from collections import deque
@@ -18,11 +18,11 @@ from wamkit.configs.settings import Settings
 from wamkit.data_prep.shards.layout import read_version
 from wamkit.data_prep.shards.summary import training_warnings
 from wamkit.pipeline.runtime.compile_cache import compile_cache
-from wamkit.pipeline.training.initial_weights import open_initial_weights
+from wamkit.pipeline.training.initial_weights import InitialWeights, open_initial_weights
 from wamkit.pipeline.training.lora import freeze_base, initial_lora_factor
 from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.resume import Session, plan_session, run_dir_of
-from wamkit.pipeline.training.schedule import plan_batches, zero_stage
+from wamkit.pipeline.training.schedule import Batching, plan_batches, zero_stage
 from wamkit.pipeline.training.transfer import broadcast_load
 
 if TYPE_CHECKING:
@@ -32,50 +32,75 @@ log = logging.getLogger(__name__)
 
 
 def open_session(settings: Settings, ranks: Ranks, lock: RunLock, stack: ExitStack) -> Session:
-    """On rank 0, which holds the lock until `stack` closes."""
-    # Checked before the lock is taken, so that a mistake leaves no folder behind.
-    batching, session = plan_batches(settings, ranks.world), plan_session(settings)
-    start = (
-        None if session.checkpoint else open_initial_weights(settings.model.init, session.run.spec, settings.run.seed)
-    )
+    """Takes the run's folder for this job, and returns what the job will do. Only rank 0 calls it.
+
+    Args:
+        settings: The job's settings.
+        ranks: The job's ranks.
+        lock: The lock on the run's folder.
+        stack: The lock is held until this closes.
+    """
+    # Everything is checked before the lock is taken, so that a mistake leaves no folder behind.
+    batching = plan_batches(settings, ranks.world)
+    session = plan_session(settings)
+    initial = None
+    if session.checkpoint is None:
+        initial = open_initial_weights(settings.model.init, session.run.spec, settings.run.seed)
     lock.refuse_if_held()
-    # Before the lock is written, since what a failed save has left may be what fills the disk.
+    # This comes before the lock is written, since what a failed save has left may be what fills the disk.
     cleanup.discard_unfinished(lock.run_dir)
     stack.enter_context(lock)
     if store.latest_checkpoint(lock.run_dir) != session.checkpoint:
-        start, session = None, plan_session(settings)  # the lock's last holder saved while we waited for it
+        # The lock's last holder saved while we waited for it.
+        initial = None
+        session = plan_session(settings)
+
     if session.checkpoint and session.progress.step == session.run.steps:
         try:
-            # No rank will load it, and an export that met the damage could not mend the run.
+            # The weights are read once here. No rank will load them, and an export could not mend any damage.
             deque(session.checkpoint.tensors().values(), maxlen=0)
             log.info("%s has finished its %d steps.", settings.run.dir, session.run.steps)
             return session
         except CorruptFile as error:
-            session = fall_back(settings, session, str(error))
-    run, step = session.run, session.progress.step
-    log.info(run.data_summary)
-    for line in training_warnings(read_version(str(settings.data.shards), run.data_version)):
-        log.warning("%s", line)
-    log.info(start.summary if start else "\n".join([f"Resuming after step {step}.", *session.changes]))
-    log.info(
-        f"{run.steps:,} steps of {settings.train.global_batch} samples on {ranks.world} × {ranks.device.type}: "
-        f"{batching.accumulation} × {batching.micro_batch} a rank, ZeRO {zero_stage(settings, batching)}, "
-        f"tensor {ranks.tensor}, {settings.train.precision}."
-    )
-    if settings.train.precision == "fp8" and ranks.device.type == "cpu":
-        log.warning("A CPU only emulates FP8: it shows the rounding, and is slower than bf16.")
-    if start and settings.model.lora_rank:
-        run = run.model_copy(update={"adapter": freeze_base(lock.run_dir, run.spec, settings, start.read)})
-    if (saved := store.saved_step(lock.run_dir)) > step:
-        log.warning("The checkpoint of step %d is gone or damaged, so the run goes on from step %d.", saved, step)
+            session = _fall_back(settings, session, str(error))
+    _log_plan(settings, session, initial, batching, ranks)
+
+    run = session.run
+    step = session.progress.step
+    if initial and settings.model.lora_rank:
+        run = run.model_copy(update={"adapter": freeze_base(lock.run_dir, run.spec, settings, initial.read)})
+    saved_step = store.saved_step(lock.run_dir)
+    if saved_step > step:
+        log.warning("The checkpoint of step %d is gone or damaged, so the run goes on from step %d.", saved_step, step)
     cleanup.set_aside_after(lock.run_dir, step)
     store.write_run(lock.run_dir, run, step)
     return session._replace(run=run)
 
 
-def fall_back(settings: Settings, session: Session, damage: str) -> Session:
-    """On rank 0: the session that goes on from the checkpoint before that of `session`, which is set aside."""
-    run_dir, step = run_dir_of(settings), session.progress.step
+def _log_plan(
+    settings: Settings, session: Session, initial: InitialWeights | None, batching: Batching, ranks: Ranks
+) -> None:
+    run = session.run
+    log.info(run.data_summary)
+    for line in training_warnings(read_version(str(settings.data.shards), run.data_version)):
+        log.warning("%s", line)
+    if initial:
+        log.info(initial.summary)
+    else:
+        log.info("\n".join([f"Resuming after step {session.progress.step}.", *session.changes]))
+    log.info(
+        f"{run.steps:,} steps of {settings.train.global_batch} samples on {ranks.world} × {ranks.device.type}: "
+        f"{batching.accumulation} × {batching.micro_batch} a rank, ZeRO {zero_stage(settings, batching)}, "
+        f"tensor {ranks.tensor_size}, {settings.train.precision}."
+    )
+    if settings.train.precision == "fp8" and ranks.device.type == "cpu":
+        log.warning("A CPU only emulates FP8: it shows the rounding, and is slower than bf16.")
+
+
+def _fall_back(settings: Settings, session: Session, damage: str) -> Session:
+    """Sets aside the damaged checkpoint of `session`, and returns the session that goes on from the one before."""
+    run_dir = run_dir_of(settings)
+    step = session.progress.step
     if min(store.committed_steps(run_dir)) == step:
         raise UserError(
             f"{damage}\n{run_dir} has no older checkpoint; restore one from a copy, or choose another run.dir"
@@ -88,34 +113,47 @@ def fall_back(settings: Settings, session: Session, damage: str) -> Session:
 
 
 def load_engine(engine: "Engine", session: Session, settings: Settings) -> Session:
-    """From the last whole checkpoint, or else from `model.init`. All ranks must call it. Returns what it has loaded."""
-    run, seed, shapes, ranks = session.run, settings.run.seed, engine.shapes, engine.ranks
-    if run.adapter:
-        base = run.adapter.base(run_dir_of(settings))
+    """Loads the last whole checkpoint into `engine`, or else the weights of `model.init`. All ranks must call it.
+
+    Returns:
+        The session that was loaded. It is older than `session` if that one's checkpoint is damaged.
+    """
+    ranks = engine.ranks
+    if session.run.adapter:
+        base = session.run.adapter.base(run_dir_of(settings))
         engine.load_frozen(broadcast_load(base.__getitem__, engine.frozen_shapes, ranks))
 
     def load(readers: dict[str, Callable[[str], Tensor]], updates: int) -> None:
-        engine.load({kind: broadcast_load(read, shapes, ranks) for kind, read in readers.items()}, updates)
+        engine.load({kind: broadcast_load(read, engine.shapes, ranks) for kind, read in readers.items()}, updates)
 
     # Loading ends with a step that changes nothing, and that is where the blocks are compiled.
-    cache = compile_cache(ranks.device, "train", *_what_is_compiled(engine, settings))
+    cache = compile_cache(ranks.device, "train", *_compile_cache_key(engine, settings))
     with cache if engine.compiled else nullcontext():
         while session.checkpoint:
-            reader = _CheckpointReader(session.checkpoint, shapes)
+            reader = _CheckpointReader(session.checkpoint, engine.shapes)
             load({kind: partial(reader.read, kind) for kind in store.KINDS}, session.progress.updates)
-            if not (damage := ranks.first_of(reader.damage)):
+            damage = ranks.first_message(reader.damage)
+            if not damage:
                 return session
-            session = ranks.run_on_rank0(partial(fall_back, settings, session, damage))
-        read = open_initial_weights(settings.model.init, run.spec, seed).read
-        load(
-            {"weights": lambda name: initial_lora_factor(name, shapes[name], seed) if ".lora_" in name else read(name)},
-            0,
-        )
+            session = ranks.run_on_rank0(partial(_fall_back, settings, session, damage))
+        load({"weights": _initial_reader(engine, settings)}, 0)
     return session
 
 
+def _initial_reader(engine: "Engine", settings: Settings) -> Callable[[str], Tensor]:
+    """Returns a function that gives a new run's value of any trained tensor, LoRA's included."""
+    initial = open_initial_weights(settings.model.init, engine.spec, settings.run.seed)
+
+    def read(name: str) -> Tensor:
+        if ".lora_" in name:
+            return initial_lora_factor(name, engine.shapes[name], settings.run.seed)
+        return initial.read(name)
+
+    return read
+
+
 class _CheckpointReader:
-    """Notes damage and gives zeros from then on, since the other ranks wait for each tensor that this one reads."""
+    """Reads a checkpoint's tensors. Once it meets damage it notes that and gives zeros, since the other ranks wait."""
 
     def __init__(self, checkpoint: store.Checkpoint, shapes: Shapes) -> None:
         self.damage: str | None = None
@@ -137,8 +175,10 @@ class _CheckpointReader:
         return torch.zeros(self._shapes[name])
 
 
-def _what_is_compiled(engine: "Engine", settings: Settings) -> list[object]:
-    inputs, train = engine.spec.inputs, settings.train
+def _compile_cache_key(engine: "Engine", settings: Settings) -> list[object]:
+    """Returns all that decides which kernels are compiled."""
+    inputs = engine.spec.inputs
+    train = settings.train
     model = [engine.spec.architecture.model_dump(), settings.model.lora_rank, train.precision, train.attention]
     batch = [engine.batching.micro_batch, inputs.latent_size, inputs.text_len, train.action_draws]
     return [*model, *batch, settings.parallel.tensor, engine.stage]

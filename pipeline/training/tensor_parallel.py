@@ -1,6 +1,6 @@
 """Splits attention heads and feed-forward layers over ranks, with megatron-core's groups and collectives.
 
-Megatron's own linear layers are left aside: they return pairs, take only three axes and allocate as they are built.
+Megatron's own linear layers are not used, because they return pairs, take only three axes and allocate when built.
 """
 
 import warnings
@@ -13,24 +13,24 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from wamkit.pipeline.model.block import QKNorm
-from wamkit.pipeline.model.weights import Weight
+from wamkit.pipeline.model.weights import WeightInfo
 
-with warnings.catch_warnings(action="ignore"):  # about optional CUDA packages that we do not use
+with warnings.catch_warnings(action="ignore"):  # It warns of optional CUDA packages that we do not use.
     from megatron.core import parallel_state
     from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 
 
 @torch.library.custom_op("wamkit::reduce_from", mutates_args=())
-def reduce_from(x: Tensor) -> Tensor:
-    """The sum over tensor-parallel peers. Megatron's works in place, so the compiler gets it as an opaque operator."""
+def _all_reduce(x: Tensor) -> Tensor:
+    """Returns the sum of `x` over the peers. Megatron sums in place, so the compiler gets an opaque operator."""
     return reduce_from_tensor_model_parallel_region(x.detach().clone(memory_format=torch.contiguous_format))
 
 
-reduce_from.register_fake(lambda x: x.new_empty(x.shape))
-reduce_from.register_autograd(lambda _, gradient: gradient)
+_all_reduce.register_fake(lambda x: x.new_empty(x.shape))
+_all_reduce.register_autograd(lambda _, gradient: gradient)
 
 
-class CopyTo(torch.autograd.Function):
+class _CopyToPeers(torch.autograd.Function):
     """Marks a value that each peer uses for its own share, so that its gradient is the sum of theirs."""
 
     @staticmethod
@@ -39,64 +39,72 @@ class CopyTo(torch.autograd.Function):
 
     @staticmethod
     def backward(_: Any, *gradients: Tensor) -> Tensor:
-        return reduce_from(*gradients)
+        return _all_reduce(*gradients)
 
 
-class ColumnLinear(nn.Linear):
-    """Holds some of the outputs."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(CopyTo.apply(input))
-
-
-class RowLinear(nn.Linear):
-    """Holds some of the inputs. The bias is whole on every rank, so it is added after the sum."""
+class _ColumnParallelLinear(nn.Linear):
+    """A linear layer of which each rank holds some of the outputs."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return reduce_from(F.linear(input, self.weight)) + self.bias
+        return super().forward(_CopyToPeers.apply(input))
 
 
-class ParallelQKNorm(QKNorm):
+class _RowParallelLinear(nn.Linear):
+    """A linear layer of which each rank holds some of the inputs. The bias is whole, so it is added after the sum."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _all_reduce(F.linear(input, self.weight)) + self.bias
+
+
+class _ParallelQKNorm(QKNorm):
+    """A `QKNorm` of which each rank holds some of the heads."""
+
     def mean_square(self, x: Tensor) -> Tensor:
+        own_part = super().mean_square(x) * (x.shape[-1] / self.inner_dim)
         # Each rank uses the mean for its own heads, so its gradient must be summed too.
-        return CopyTo.apply(reduce_from(super().mean_square(x) * (x.shape[-1] / self.inner)))
+        return _CopyToPeers.apply(_all_reduce(own_part))
 
 
-def start_groups(ranks: int, timeout: timedelta) -> SimpleNamespace:
-    """Makes the process groups, and returns them as the `mpu` that DeepSpeed asks for."""
+def start_groups(tensor_size: int, timeout: timedelta) -> SimpleNamespace:
+    """Makes process groups of `tensor_size` peers each, and returns them as the `mpu` that DeepSpeed asks for."""
     parallel_state.destroy_model_parallel()
     minutes = timeout // timedelta(minutes=1) + 2
     parallel_state.initialize_model_parallel(
-        ranks, distributed_timeout_minutes=minutes, create_gloo_process_groups=False
+        tensor_size, distributed_timeout_minutes=minutes, create_gloo_process_groups=False
     )
-    kinds = {"model": "tensor_model", "tensor_model": "tensor_model", "data": "data"}
-    return SimpleNamespace(
-        **{
-            f"get_{ours}_parallel_{what}": getattr(parallel_state, f"get_{theirs}_parallel_{what}")
-            for ours, theirs in kinds.items()
-            for what in ("group", "rank", "world_size")
-        }
-    )
+    mpu = SimpleNamespace()
+    megatron_names = {"model": "tensor_model", "tensor_model": "tensor_model", "data": "data"}
+    for deepspeed_name, megatron_name in megatron_names.items():
+        for what in ("group", "rank", "world_size"):
+            getter = getattr(parallel_state, f"get_{megatron_name}_parallel_{what}")
+            setattr(mpu, f"get_{deepspeed_name}_parallel_{what}", getter)
+    return mpu
 
 
-def split_model(model: nn.Module, table: list[Weight], ranks: int) -> None:
-    """Shrinks a model on the meta device to one rank's share."""
+def split_model(model: nn.Module, table: list[WeightInfo], tensor_size: int) -> None:
+    """Shrinks a `model` on the meta device to one peer's share, along the axes that `table` gives."""
     for weight in table:
-        if weight.axis is not None:
-            path, _, name = weight.name.rpartition(".")
-            module = model.get_submodule(path)
-            setattr(module, name, nn.Parameter(torch.empty_like(getattr(module, name).chunk(ranks, weight.axis)[0])))
-            is_norm = isinstance(module, QKNorm)
-            module.__class__ = ParallelQKNorm if is_norm else (ColumnLinear, RowLinear)[weight.axis]
+        if weight.split_axis is None:
+            continue
+        path, _, name = weight.name.rpartition(".")
+        module = model.get_submodule(path)
+        share = getattr(module, name).chunk(tensor_size, weight.split_axis)[0]
+        setattr(module, name, nn.Parameter(torch.empty_like(share)))
+        if isinstance(module, QKNorm):
+            module.__class__ = _ParallelQKNorm
+        else:
+            module.__class__ = _ColumnParallelLinear if weight.split_axis == 0 else _RowParallelLinear
 
 
-def mark_split(model: nn.Module, table: list[Weight]) -> None:
-    """DeepSpeed counts an unmarked weight in the gradient norm once, as if every rank held the same values."""
+def mark_split(model: nn.Module, table: list[WeightInfo]) -> None:
+    """Tells DeepSpeed which weights are split. Its gradient norm counts any other once, as if all peers shared it."""
     for weight in table:
-        model.get_parameter(weight.name).tensor_model_parallel = weight.axis is not None  # type: ignore[attr-defined]
+        parameter = model.get_parameter(weight.name)
+        parameter.tensor_model_parallel = weight.split_axis is not None  # type: ignore[attr-defined]
 
 
 def gather_pieces(piece: Tensor) -> list[Tensor]:
+    """Returns every peer's `piece` of a split tensor, in the order of the peers."""
     pieces = [torch.empty_like(piece) for _ in range(parallel_state.get_tensor_model_parallel_world_size())]
     torch.distributed.all_gather(pieces, piece.contiguous(), parallel_state.get_tensor_model_parallel_group())
     return pieces

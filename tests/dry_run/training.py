@@ -66,7 +66,7 @@ def without_host_memory():
 
 
 def batches_of(engine, **options):
-    pair = synthetic_batch(engine.spec, engine.batching.micro_batch, draws=engine.draws, **options)
+    pair = synthetic_batch(engine.spec, engine.batching.micro_batch, draws=engine.action_draws, **options)
     return itertools.repeat(tree_map(torch.Tensor.pin_memory, pair))
 
 

@@ -147,11 +147,14 @@ def _training(config: ModelConfig) -> str:
 def _plot(steps: Sequence[dict[str, Any]]) -> bytes:
     from matplotlib.figure import Figure
 
-    values = np.array([[row["step"], row["loss_video"], row["loss_action"]] for row in steps], float)
+    curves = {"video": "loss_video", "actions": "loss_action"}
+    if not all(key in steps[0] for key in curves.values()):  # Another objective may log other losses.
+        curves = {"total": "loss"}
+    values = np.array([[row[key] for key in ("step", *curves.values())] for row in steps], float)
     means = np.array([part.mean(0) for part in np.array_split(values, min(len(values), PLOT_POINTS))])
     figure = Figure(figsize=(7, 3.5), layout="constrained")
     axes = figure.subplots()
-    axes.plot(means[:, 0], means[:, 1:], label=["video", "actions"], marker="." if len(means) < 50 else "")
+    axes.plot(means[:, 0], means[:, 1:], label=list(curves), marker="." if len(means) < 50 else "")
     axes.set(xlabel="step", ylabel="training loss", yscale="log")
     axes.legend()
     png = io.BytesIO()

@@ -19,7 +19,7 @@ from wamkit.data_prep.encoders import identify_encoders
 from wamkit.launchers.cli import main
 from wamkit.pipeline import Observation, Policy
 from wamkit.pipeline.inference import instructions
-from wamkit.pipeline.inference.graphs import Graphs
+from wamkit.pipeline.inference.graphs import ChunkGraphs
 from wamkit.pipeline.model.batch import Conditions, pack_text
 from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.model.sampler import sample
@@ -49,7 +49,7 @@ class Tape:
     """A CUDA graph's rules on a CPU: a replay repeats the operators on the same memory, and runs none of our code."""
 
     def __init__(self):
-        self.captures, self.lane = 0, NO_SIDE_STREAM
+        self.captures, self.side_stream = 0, NO_SIDE_STREAM
 
     def capture(self, work):
         self.captures += 1
@@ -58,7 +58,7 @@ class Tape:
 
 
 def taped(policy):
-    policy.graphs = Graphs(policy.chunk, tape := Tape())
+    policy.executor.graphs = ChunkGraphs(policy.executor.sampler, tape := Tape())
     return tape
 
 
@@ -102,7 +102,7 @@ def test_the_second_stream_changes_no_action(kind, monkeypatch):
     for name in ("Stream", "current_stream", "stream"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     torch.cuda.stream.return_value = nullcontext()
-    tape.lane = CudaSideStream()
+    tape.side_stream = CudaSideStream()
     assert np.array_equal(policy.act(*scene), want)
 
 
@@ -127,12 +127,14 @@ def test_only_the_first_video_pass_runs_the_current_frame():
 def test_the_cache_is_bounded_in_bytes_and_drops_the_longest_unused(monkeypatch):
     monkeypatch.setattr(instructions, "CACHED_BYTES", 3)
     read = []
-    cache = instructions.Instructions(lambda text: read.append(text) or torch.zeros(len(text), dtype=torch.uint8))
-    for text in ["a", "bb", "a", "c", "a", "bb", "dddd", "dddd"]:
-        assert len(cache[text]) == len(text) and cache.bytes <= 3
+    cache = instructions.InstructionCache(None, SPEC.inputs, lambda text: torch.zeros(len(text), dtype=torch.uint8))
+    cache.embedding = lambda text: read.append(text) or text
+    for text in ["a", "bb", "a", "c", "a", "bb", "dddd", "dddd", "bb"]:
+        assert len(cache.text_kv(text)) == len(text) and cache._text_kvs.currsize <= 3
+    # What is larger than the whole cache is computed each time, and pushes nothing out.
     assert read == ["a", "bb", "c", "bb", "dddd", "dddd"]
     # An entry holds no more memory than it is charged for.
-    entry = policy_of(SPEC).chunk.read(torch.ones(3, 64))
+    entry = policy_of(SPEC).executor.sampler.text_kv(torch.ones(3, 64))
     assert entry.untyped_storage().nbytes() == entry.nbytes == 2 * 2 * (3 + 1) * 64 * 4
 
 
@@ -141,8 +143,8 @@ def test_after_warming_up_no_batch_size_or_instruction_captures_or_mixes_robots_
     want, tape = policy.act_batch(SCENES), taped(policy)
     policy.act(*SCENES[0])
     policy.warm_up(5)
-    assert sorted(policy.graphs.sizes) == [1, 2, 4, 5]
-    for tensor in (policy.graphs.sizes[4].context, policy.graphs.sizes[4].given.state):
+    assert sorted(policy.executor.graphs.sizes) == [1, 2, 4, 5]
+    for tensor in (policy.executor.graphs.sizes[4].context, policy.executor.graphs.sizes[4].inputs.state):
         tensor.data.fill_(torch.nan)  # as a request that failed might leave them
     parts = [slice(0, 3), slice(0, 7), slice(5, 7), slice(3, 4), slice(2, 5)] * 3
     with ThreadPoolExecutor(4) as pool:
@@ -174,7 +176,7 @@ def test_the_chunk_traces_whole_from_pixels_and_once_for_all_instructions(wan):
     tape = taped(policy)
     np.testing.assert_allclose([policy.act(*scene) for scene in SCENES[:3]], want, atol=1e-5)
     tape.capture = lambda work: torch.compile(lambda: work(), backend=counter, fullgraph=True)
-    policy.graphs.sizes.clear()
+    policy.executor.graphs.sizes.clear()
     np.testing.assert_allclose([policy.act(*scene) for scene in SCENES[:3]], want, atol=1e-5)
     assert counter.frame_count == 1
 
@@ -228,7 +230,7 @@ def test_a_cuda_graph_equals_the_eager_chunk(kind):
         for part in (slice(0, 1), slice(0, 7), slice(5, 7)):
             assert distance(policy.act_batch(scenes[part]), want[part]) < 2e-5
         assert distance(other.submit(policy.act, *scenes[0]).result(), want[0]) < 2e-5
-    assert sorted(policy.graphs.sizes) == [1, 2, 4]
+    assert sorted(policy.executor.graphs.sizes) == [1, 2, 4]
     assert distance(policy.imagine(*scenes[1])[0], want[1]) < 2e-5
 
 

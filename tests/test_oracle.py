@@ -113,7 +113,7 @@ def as_in_validation(model, imagine):
 @torch.inference_mode()
 def as_in_a_policy(model, imagine):
     chunk = ActionSampler(model, SHAPE["latent"][1:], SHAPE["text_len"])
-    texts = [chunk.read(text[:length]) for text, length in zip(GIVEN["text"], GIVEN["text_length"], strict=True)]
+    texts = [chunk.text_kv(text[:length]) for text, length in zip(GIVEN["text"], GIVEN["text_length"], strict=True)]
     given = PolicyInputs(
         GIVEN["latents"][:, :, :1], GIVEN["state"], GIVEN["video_noise"][:, :, 1:], GIVEN["action_noise"]
     )

@@ -12,7 +12,7 @@ from wan_folders import TEXT_DIM, make_wan_encoders
 from wamkit.configs.errors import UserError
 from wamkit.data_prep.encoders import identify_encoders
 from wamkit.pipeline import Observation, Policy
-from wamkit.pipeline.inference import policy as module
+from wamkit.pipeline.inference import instructions, loading
 from wamkit.pipeline.runtime.device import choose_device
 
 SPEC = make_spec()
@@ -106,7 +106,7 @@ def test_actions_that_are_not_finite_are_never_returned(tmp_path, fault):
 
 
 def test_instructions_are_cached_up_to_a_limit(model, monkeypatch):
-    monkeypatch.setattr(module, "CACHED_INSTRUCTIONS", 2)
+    monkeypatch.setattr(instructions, "CACHED_INSTRUCTIONS", 2)
     policy, asked = Policy.from_pretrained(model), []
     embed = policy.text.embed
     policy.text.embed = lambda texts: asked.extend(texts) or embed(texts)
@@ -130,7 +130,7 @@ def test_a_gpu_is_chosen_by_its_number_the_rank_or_the_caller(monkeypatch):
 
 
 def test_a_gpu_that_is_too_small_gets_a_remedy(model, monkeypatch):
-    monkeypatch.setattr(module, "load_weights", Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(loading, "load_weights", Mock(side_effect=torch.OutOfMemoryError))
     with pytest.raises(UserError, match=r"out of memory.*--text-device cpu"):
         Policy.from_pretrained(model)
 

@@ -14,7 +14,7 @@ from wamkit.configs.spec import HORIZON, LATENT_FRAMES, ModelSpec
 from wamkit.pipeline.bench.encoders import vae_flops
 from wamkit.pipeline.bench.measure import Figures, Floor, Work, add_repeats, add_trace, fitting, measure, rounded
 from wamkit.pipeline.bench.shapes import add_batch, add_settings, random_observation, random_policy, read_settings
-from wamkit.pipeline.inference.graphs import Recorder
+from wamkit.pipeline.inference.graphs import GraphRecorder
 from wamkit.pipeline.inference.policy import Observation, Policy
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.runtime.counts import kv_pass_parameters, matrix_parameters, video_tokens
@@ -94,15 +94,15 @@ def _stages(policy: Policy, observations: list[Observation]) -> dict[str, Work]:
         return frames  # A graph must have a result.
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(policy, "graphs", None))  # A replay would call no hook.
+        stack.enter_context(patch.object(policy.executor, "graphs", None))  # A replay would call no hook.
         for stage in ("video", "action"):
             expert = policy.model.get_submodule(stage)
             stack.enter_context(expert.register_forward_pre_hook(partial(note, stage), with_kwargs=True))
         policy.run(requests)
     stages: dict[str, Work] = {"inputs": lambda: [policy.prepare(observation) for observation in observations]}
     for stage in calls:
-        is_graphed = policy.graphs and (stage != "vae" or policy.chunk.video)
+        is_graphed = policy.executor.graphs and (stage != "vae" or policy.executor.sampler.video)
         stages[stage] = (
-            Recorder(policy.device).capture(partial(repeat, stage)) if is_graphed else partial(repeat, stage)
+            GraphRecorder(policy.device).capture(partial(repeat, stage)) if is_graphed else partial(repeat, stage)
         )
     return stages

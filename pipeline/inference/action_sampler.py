@@ -1,7 +1,9 @@
-"""A chunk as a policy runs it: frames, states and noise in, normalised actions out, with all else made beforehand.
+"""Samples a chunk as a policy does: frames, states and noise go in, and normalised actions come out.
 
-`ActionSampler.__call__` stays on the device and meets no shape but the batch size, so it can be traced or captured whole.
-Shape letters are in model/batch.py; Y counts the layers of both experts. The caller turns gradients off.
+Everything that does not change between calls is computed beforehand. `ActionSampler.__call__` stays on the device, and
+only the batch size varies in its shapes, so it can be traced or captured whole. The caller turns gradients off.
+
+The letters in shapes are those of model/batch.py, and Y counts the layers of both experts.
 """
 
 from collections.abc import Sequence
@@ -20,64 +22,89 @@ from wamkit.pipeline.model.streams import NO_SIDE_STREAM, SideStream
 
 
 class PolicyInputs(NamedTuple):
-    """What is new in each call."""
+    """The tensors that are new in each call."""
 
-    frames: Tensor  # uint8 [B, 3, 1, height, width]; for a chunk without an encoder, latents [B, C, 1, H, W]
+    frames: Tensor  # uint8 [B, 3, 1, height, width], or latents [B, C, 1, H, W] for a sampler without an encoder
     state: Tensor  # [B, S], normalised
     video_noise: Tensor  # [B, C, T - 1, H, W]
     action_noise: Tensor  # [B, K, A]
 
 
 class ActionSampler:
+    """Runs a model's denoising steps for a batch of observations.
+
+    Args:
+        model: The model, on the device and in the precision in which it will act.
+        latent_size: The height and width of a latent frame.
+        text_len: The number of text tokens that the model reads.
+        video: The encoder for the frames. Without one, the caller passes latents.
+    """
+
     def __init__(
         self, model: WorldActionModel, latent_size: Sequence[int], text_len: int, video: VideoEncoder | None = None
     ) -> None:
-        self.model, self.text_len, self.video = model, text_len, video
-        self.device, self.dtype = model.action.head.weight.device, model.action.head.weight.dtype
+        self.model = model
+        self.text_len = text_len
+        self.video = video
+        self.device = model.action.head.weight.device
+        self.dtype = model.action.head.weight.dtype
         future = (LATENT_FRAMES - 1, *latent_size)
         with torch.no_grad():
-            self._acting, self._imagining = [
-                SamplingSchedule.build(model, future, HORIZON, imagine, self.device) for imagine in (False, True)
-            ]
+            self._act_schedule = SamplingSchedule.build(model, future, HORIZON, False, self.device)
+            self._imagine_schedule = SamplingSchedule.build(model, future, HORIZON, True, self.device)
 
-    def read(self, embedding: Tensor) -> Tensor:
-        """An instruction's keys and values [Y, 2, tokens + 1, h, d]. The last row is that of all padding."""
-        # Padded, so that a prompt of a new length compiles nothing.
-        rows = F.pad(embedding.to(self.device, self.dtype), (0, 0, 0, self.text_len + 1 - len(embedding)))
-        return self._project(rows)[:, :, : len(embedding) + 1].clone()
+    def text_kv(self, embedding: Tensor) -> Tensor:
+        """Returns the keys and values [Y, 2, tokens + 1, h, d] of an instruction's `embedding` [tokens, E].
 
-    def _project(self, rows: Tensor) -> Tensor:
-        """[R, E] → [Y, 2, R, h, d]. A row's keys and values depend on no other row."""
-        context = Context(rows, torch.arange(len(rows), device=self.device)[None])
-        return torch.cat([tensor for layer in self.model.context_kv(context) for tensor in layer]).unflatten(0, (-1, 2))
+        The last row stands for all of the padding.
+        """
+        tokens = len(embedding)
+        # The rows are padded, so that a prompt of a new length compiles nothing.
+        rows = F.pad(embedding.to(self.device, self.dtype), (0, 0, 0, self.text_len + 1 - tokens))
+        return self._project(rows)[:, :, : tokens + 1].clone()
 
-    def empty_context(self, size: int) -> Tensor:
-        """[Y, 2, B, L + 1, h, d]: every layer's keys and values of the text, and then of the state."""
-        a = self.model.architecture
-        shape = (2 * a.layers, 2, size, self.text_len + 1, a.heads, a.head_dim)
+    def empty_context(self, batch_size: int) -> Tensor:
+        """Returns a buffer [Y, 2, B, L + 1, h, d] for every layer's keys and values of the text and then the state."""
+        architecture = self.model.architecture
+        shape = (2 * architecture.layers, 2, batch_size, self.text_len + 1, architecture.heads, architecture.head_dim)
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     @staticmethod
-    def spread(texts: Sequence[Tensor], context: Tensor) -> None:
-        """Writes results of `read` to the first samples of `context`."""
-        for text, place in zip(texts, context.unbind(2), strict=False):
-            tokens = text.shape[2] - 1
-            place[:, :, :tokens], place[:, :, tokens:] = text[:, :, :tokens], text[:, :, tokens:]
+    def fill_context(context: Tensor, text_kvs: Sequence[Tensor]) -> None:
+        """Writes `text_kvs`, which are results of `text_kv`, to the first samples of `context`."""
+        for text_kv, sample in zip(text_kvs, context.unbind(2), strict=False):
+            tokens = text_kv.shape[2] - 1
+            sample[:, :, :tokens] = text_kv[:, :, :tokens]
+            sample[:, :, tokens:] = text_kv[:, :, tokens:]
 
     def __call__(
-        self, given: PolicyInputs, context: Tensor, imagine: bool = False, lane: SideStream = NO_SIDE_STREAM
+        self, inputs: PolicyInputs, context: Tensor, imagine: bool = False, side_stream: SideStream = NO_SIDE_STREAM
     ) -> Prediction:
-        lane.fork()
-        current = self.video.encode(given.frames) if self.video else given.frames
-        if self.model.proprio_encoder is not None:  # Otherwise the state's row is one more of padding.
-            with lane.concurrently():
-                context[:, :, :, -1] = self._project(self.model.proprio_encoder(given.state.to(self.dtype)))
-        layers = [KeysValues(*layer.unbind()) for layer in context.unbind()]
-        schedule = self._imagining if imagine else self._acting
-        return denoise(self.model, schedule, layers, current, given.video_noise, given.action_noise, lane)
+        """Samples a chunk for each of `inputs`, which are on the device.
 
-    def run(self, given: PolicyInputs, texts: Sequence[Tensor], imagine: bool = False) -> Prediction:
-        """Without a graph. `given` may be on any device."""
-        context = self.empty_context(len(texts))
-        self.spread(texts, context)
-        return self(PolicyInputs(*(tensor.to(self.device) for tensor in given)), context, imagine)
+        Args:
+            inputs: The batch.
+            context: A buffer that `fill_context` has filled. The state's row is written here.
+            imagine: Whether to denoise the future video to its end, and return its latents too.
+            side_stream: Where work that can overlap the video's runs.
+        """
+        side_stream.fork()
+        current = self.video.encode(inputs.frames) if self.video else inputs.frames
+        if self.model.proprio_encoder is not None:  # Otherwise the state's row is one more row of padding.
+            with side_stream.concurrently():
+                context[:, :, :, -1] = self._project(self.model.proprio_encoder(inputs.state.to(self.dtype)))
+        layers = [KeysValues(*layer.unbind()) for layer in context.unbind()]
+        schedule = self._imagine_schedule if imagine else self._act_schedule
+        return denoise(self.model, schedule, layers, current, inputs.video_noise, inputs.action_noise, side_stream)
+
+    def run(self, inputs: PolicyInputs, text_kvs: Sequence[Tensor], imagine: bool = False) -> Prediction:
+        """Samples without a CUDA graph, given each sample's `text_kv`. The `inputs` may be on any device."""
+        context = self.empty_context(len(text_kvs))
+        self.fill_context(context, text_kvs)
+        return self(PolicyInputs(*(tensor.to(self.device) for tensor in inputs)), context, imagine)
+
+    def _project(self, rows: Tensor) -> Tensor:
+        """Maps rows [R, E] to keys and values [Y, 2, R, h, d]. No row's result depends on another row."""
+        context = Context(rows, torch.arange(len(rows), device=self.device)[None])
+        tensors = [tensor for layer in self.model.context_kv(context) for tensor in layer]
+        return torch.cat(tensors).unflatten(0, (-1, 2))

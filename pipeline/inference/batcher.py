@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from wamkit.configs.errors import UserError
 from wamkit.pipeline.inference import wire
 from wamkit.pipeline.inference.adapter import ClientAdapter
+from wamkit.pipeline.inference.guards import require_finite
 from wamkit.pipeline.inference.observation import Observation, PreparedObservation, blank_observation
-from wamkit.pipeline.inference.policy import Policy, require_finite
+from wamkit.pipeline.inference.policy import Policy
 from wamkit.pipeline.runtime.device import explain_out_of_memory, stop_openmp_threads
 
 log = logging.getLogger(__name__)

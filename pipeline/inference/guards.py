@@ -1,4 +1,4 @@
-"""Catches input that is well formed, but unlike anything in training: a state in other units, or padded frames."""
+"""Catches what is well formed but wrong: a state in other units, padded frames, and actions that are not finite."""
 
 import logging
 
@@ -12,42 +12,53 @@ from wamkit.pipeline.data.normalization import Normalizer, OutlierDetector, valu
 
 log = logging.getLogger(__name__)
 
-MIN_BAR_SHARE = 0.02  # of a frame's side; some sensors have a dead row or two
+MIN_BAR_SHARE = 0.02  # A bar takes at least this share of a side, since some sensors have a dead row or two.
 
 
 class StateNormalizer:
-    """Normalises a robot's states. It refuses one that is far out, and warns once of each value that it clamps."""
+    """Normalises a robot's states. It refuses one far from the training data, and warns once of each clamped value."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._statistics = spec.scaling.state
         self._find_outliers = OutlierDetector(spec.scaling.state)
         self._names = spec.inputs.state_names
-        self._scaler = Normalizer(spec.scaling.state, spec.scaling.mode)
+        self._normalizer = Normalizer(spec.scaling.state, spec.scaling.mode)
         self._reported = np.zeros(spec.inputs.state_dim, bool)
 
     def __call__(self, values: np.ndarray) -> Tensor:
-        if (wrong := self._find_outliers(values)).any():
+        """Returns the normalised state for the float32 `values`."""
+        is_outlier = self._find_outliers(values)
+        if is_outlier.any():
             raise UserError(
-                f"the state is far outside the training data: {self._describe(values, wrong)}; "
+                f"the state is far outside the training data: {self._describe(values, is_outlier)}; "
                 "send its values in the units and the order of that data"
             )
         state = torch.from_numpy(values)
-        if (clamped := self._scaler.is_clamped(state).numpy() & ~self._reported).any():
-            self._reported |= clamped
-            log.warning("the state is outside the training data, and is clamped: %s", self._describe(values, clamped))
-        return self._scaler.normalize(state)
+        newly_clamped = self._normalizer.is_clamped(state).numpy() & ~self._reported
+        if newly_clamped.any():
+            self._reported |= newly_clamped
+            description = self._describe(values, newly_clamped)
+            log.warning("the state is outside the training data, and is clamped: %s", description)
+        return self._normalizer.normalize(state)
 
-    def _describe(self, values: np.ndarray, chosen: np.ndarray) -> str:
-        low, high = self._statistics.min, self._statistics.max
-        lines = (
-            f"{value_label('state', self._names, index)} is {values[index]:.4g} (seen: {low[index]:.4g} to {high[index]:.4g})"
-            for index in np.flatnonzero(chosen).tolist()
-        )
+    def _describe(self, values: np.ndarray, mask: np.ndarray) -> str:
+        lines = []
+        for index in np.flatnonzero(mask).tolist():
+            label = value_label("state", self._names, index)
+            seen = f"{self._statistics.min[index]:.4g} to {self._statistics.max[index]:.4g}"
+            lines.append(f"{label} is {values[index]:.4g} (seen: {seen})")
         return format_list(lines, 3)
 
 
+def require_finite(actions: np.ndarray) -> np.ndarray:
+    """Returns `actions`, or raises a `UserError` if one of them is infinite or NaN."""
+    if not np.isfinite(actions).all():
+        raise UserError("the model gave actions that are not finite, so none are returned; check its weights")
+    return actions
+
+
 def refuse_padding(camera: str, frame: np.ndarray) -> None:
-    """`frame` is uint8 [height, width, 3]."""
+    """Raises a `UserError` if the `frame` of `camera`, which is uint8 [height, width, 3], has black bars."""
     for sides, rows in (("above and below", frame), ("left and right", frame.swapaxes(0, 1))):
         if _has_bars(rows):
             raise UserError(
@@ -59,9 +70,13 @@ def refuse_padding(camera: str, frame: np.ndarray) -> None:
 
 def _has_bars(rows: np.ndarray) -> bool:
     """Padding is pure black, equally wide on both sides, and ends at a straight edge. A dark scene is not."""
-    if rows[[0, -1]].any() or not len(lit := np.flatnonzero(rows.any((1, 2)))):
+    if rows[[0, -1]].any():
         return False
-    before, after = lit[0], len(rows) - 1 - lit[-1]
+    lit = np.flatnonzero(rows.any((1, 2)))
+    if not len(lit):
+        return False
+    before = lit[0]
+    after = len(rows) - 1 - lit[-1]
     edges = rows[lit[[0, -1]]].any(2)
     is_even = abs(before - after) <= 1 and before >= max(2, MIN_BAR_SHARE * len(rows))
     fills_width = rows[:, 0].any() and rows[:, -1].any()

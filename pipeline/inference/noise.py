@@ -1,4 +1,4 @@
-"""The noise that a chunk starts from."""
+"""The noise from which a chunk is sampled."""
 
 import numpy as np
 import torch
@@ -12,14 +12,24 @@ class TorchSeed(int):
 
 
 def draw_noise(seed: int | None, inputs: Inputs, future: bool) -> tuple[Tensor, Tensor]:
-    """That of the future [C, T - 1, H, W], with no frames unless `future`, and that of the actions [K, A]."""
-    action_shape, frames = (HORIZON, inputs.action_dim), LATENT_FRAMES - 1 if future else 0
+    """Returns the noise of the future video [C, T - 1, H, W] and of the actions [K, A].
+
+    Args:
+        seed: The noise depends on this alone. None gives new noise each time.
+        inputs: The model's sizes.
+        future: Whether the video's noise is needed. If not, it has no frames.
+    """
+    action_shape = (HORIZON, inputs.action_dim)
+    frames = LATENT_FRAMES - 1 if future else 0
     if isinstance(seed, TorchSeed):
-        # Each has a generator of its own, and the video's also draws the current frame, which is then replaced.
-        shapes = (LATENT_CHANNELS, LATENT_FRAMES, *inputs.latent_size), action_shape
-        video, action = (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for shape in shapes)
-        return video[:, 1 : 1 + frames], action
+        # Their code seeds a generator for each, and also draws the current frame, which it then replaces.
+        video = _torch_noise(seed, (LATENT_CHANNELS, LATENT_FRAMES, *inputs.latent_size))
+        return video[:, 1 : 1 + frames], _torch_noise(seed, action_shape)
     generator = np.random.Generator(np.random.SFC64(seed))
     action = torch.from_numpy(generator.standard_normal(action_shape, np.float32))
     video = torch.from_numpy(generator.standard_normal((LATENT_CHANNELS, frames, *inputs.latent_size), np.float32))
     return video, action
+
+
+def _torch_noise(seed: int, shape: tuple[int, ...]) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))

@@ -1,4 +1,4 @@
-"""What a robot sends, and its checks."""
+"""What a robot sends to a policy, and how it is checked and prepared."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,14 +12,23 @@ from wamkit.configs.spec import Inputs, ModelSpec
 from wamkit.data_prep.images import tile_images
 from wamkit.pipeline.inference.guards import StateNormalizer, refuse_padding
 
-MAX_INSTRUCTION = 10_000  # characters; the model reads about 500
+MAX_INSTRUCTION = 10_000  # This counts characters, of which the model reads about 500.
 
 
 class Observation(NamedTuple):
-    images: Mapping[str, ArrayLike]  # RGB, uint8 [height, width, 3] of any size; other cameras are ignored
-    state: ArrayLike | None  # in the robot's own units
+    """The arguments of one `Policy.act`, as an item of `Policy.act_batch`.
+
+    Attributes:
+        images: An RGB frame for each of the policy's cameras, as uint8 [height, width, 3] of any size.
+        state: The robot's state in the units of the training data, or None for a model that reads none.
+        instruction: What the robot should do.
+        seed: Fixes the noise. Without one, the noise is new each time.
+    """
+
+    images: Mapping[str, ArrayLike]
+    state: ArrayLike | None
     instruction: str
-    seed: int | None = None  # None: new noise every time
+    seed: int | None = None
 
 
 class PreparedObservation(NamedTuple):
@@ -32,13 +41,20 @@ class PreparedObservation(NamedTuple):
 
 
 def blank_observation(spec: ModelSpec, instruction: str) -> Observation:
+    """Returns black frames and the mean state for the model of `spec`, for warming up and timing."""
     images = {tile.camera: np.zeros((tile.height, tile.width, 3), np.uint8) for tile in spec.inputs.tiles}
     return Observation(images, spec.scaling.state.mean, instruction, 0)
 
 
-def make_request(
-    observation: Observation, inputs: Inputs, states: StateNormalizer, allow_padding: bool
+def prepare_observation(
+    observation: Observation, inputs: Inputs, normalize_state: StateNormalizer, allow_padding: bool
 ) -> PreparedObservation:
+    """Checks `observation` against the model's `inputs`, tiles its cameras, and normalises its state.
+
+    Raises:
+        UserError: Something is missing, malformed or far from the training data. Frames with black bars are refused
+            unless `allow_padding` is set.
+    """
     cameras = [tile.camera for tile in inputs.tiles]
     if not isinstance(observation, tuple | list):
         raise UserError(f"a batch should be a list of Observation, and this one holds a {type(observation).__name__}")
@@ -51,22 +67,22 @@ def make_request(
         raise UserError(f"the instruction should be text of at most {MAX_INSTRUCTION:,} characters")
     if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
         raise UserError(f"the seed should be a whole number from 0, not {seed!r:.40}")
-    frames = {camera: _frame(camera, images[camera]) for camera in cameras}
-    for camera in () if allow_padding else cameras:
-        refuse_padding(camera, frames[camera])
-    return PreparedObservation(
-        tile_images(frames, inputs.tiles), states(_state(state, inputs.state_dim)), instruction, seed
-    )
+    frames = {camera: _checked_frame(camera, images[camera]) for camera in cameras}
+    if not allow_padding:
+        for camera, frame in frames.items():
+            refuse_padding(camera, frame)
+    image = tile_images(frames, inputs.tiles)
+    return PreparedObservation(image, normalize_state(_checked_state(state, inputs.state_dim)), instruction, seed)
 
 
-def _frame(camera: str, image: ArrayLike) -> np.ndarray:
+def _checked_frame(camera: str, image: ArrayLike) -> np.ndarray:
     frame = np.asarray(image)
     if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
         raise UserError(f"{camera} should be RGB as uint8 [height, width, 3], not {frame.dtype} {list(frame.shape)}")
     return frame
 
 
-def _state(state: ArrayLike | None, size: int) -> np.ndarray:
+def _checked_state(state: ArrayLike | None, size: int) -> np.ndarray:
     try:
         # Shards hold float32, and a nearly constant value would magnify any other rounding.
         with np.errstate(over="ignore"):
@@ -74,7 +90,8 @@ def _state(state: ArrayLike | None, size: int) -> np.ndarray:
     except (TypeError, ValueError):
         raise UserError(f"the state should be {size} numbers") from None
     if values.shape != (size,):
-        raise UserError(f"the state should be {size} values, not {'none' if state is None else list(values.shape)}")
+        found = "none" if state is None else list(values.shape)
+        raise UserError(f"the state should be {size} values, not {found}")
     if not np.isfinite(values).all():
         raise UserError(f"the state is not finite at index {format_list(np.flatnonzero(~np.isfinite(values)))}")
     return values

@@ -1,6 +1,7 @@
-"""A check before a robot moves: what a policy would have done during a recorded episode."""
+"""Shows what a policy would have done during a recorded episode, as a check before a robot moves."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class ReplayPolicy(NamedTuple):
-    """A policy, here or behind a server."""
+    """What replay needs of a policy, which may be in this process or behind a server."""
 
     act: Callable[..., np.ndarray]
     cameras: Sequence[str]
@@ -31,15 +32,17 @@ class ReplayPolicy(NamedTuple):
 
 
 class Replay(NamedTuple):
+    """The recorded and the predicted actions of one episode."""
+
     title: str
     fps: float
     replan: int
     recorded: np.ndarray  # [frames, A]
-    predicted: np.ndarray  # the same: the first `replan` steps of each chunk
-    names: Sequence[str] = ()  # of the action values
+    predicted: np.ndarray  # [frames, A], from the first `replan` steps of each chunk
+    names: Sequence[str] = ()  # These name the action values, if they have names.
 
     def errors(self) -> list[dict[str, Any]]:
-        """For each action value. A policy no better than a constant has an `rms_error` of `recorded_std`."""
+        """Returns each action value's errors. A policy no better than a constant has `rms_error` = `recorded_std`."""
         gaps = np.abs(self.predicted - self.recorded).T
         return [
             {"rms_error": np.sqrt(np.mean(gap**2)).item(), "max_error": gap.max().item(), "recorded_std": std.item()}
@@ -47,52 +50,65 @@ class Replay(NamedTuple):
         ]
 
 
-def replay(actor: ReplayPolicy, source: str, settings: PrepareSettings, number: int | None, replan: int) -> Replay:
-    """Shows the policy every `replan`th frame of an episode (by default, the first) with its recorded state."""
+def replay(policy: ReplayPolicy, source: str, settings: PrepareSettings, number: int | None, replan: int) -> Replay:
+    """Shows a policy the frames and states of a recorded episode, and collects its actions.
+
+    Args:
+        policy: The policy to check.
+        source: Recorded demos, which are read as `wam prepare` reads them.
+        settings: How to read them.
+        number: The episode's number. None means the first episode.
+        replan: The number of steps that are used of each chunk, before the policy sees another frame.
+
+    Raises:
+        UserError: The episode is missing or broken, or is not of the robot that the model was trained on.
+    """
     if not 1 <= replan <= HORIZON:
         raise UserError(f"--replan should be from 1 to {HORIZON}")
-    reader = _open(actor, source, settings)
-    cameras = reader.choose_cameras() if reader.settings.cameras else list(map(reader.find_camera, actor.cameras))
-    if len(cameras) != len(actor.cameras):
-        raise UserError(f"prepare.cameras should name a camera for each of {format_list(actor.cameras)}")
-    episode = _choose(reader.checked_episodes(cameras, actor.fps), number, source)
-    rows, steps = reader.checked_rows(episode), range(0, episode.length, replan)
+    reader = _open_source(policy, source, settings)
+    cameras = reader.choose_cameras() if reader.settings.cameras else list(map(reader.find_camera, policy.cameras))
+    if len(cameras) != len(policy.cameras):
+        raise UserError(f"prepare.cameras should name a camera for each of {format_list(policy.cameras)}")
+    episode = _choose_episode(reader.checked_episodes(cameras, policy.fps), number, source)
+    rows = reader.checked_rows(episode)
     assert rows.actions is not None
-    request, chunks = FrameRequest(episode, list(steps), actor.fps), []
+    steps = range(0, episode.length, replan)
+    request = FrameRequest(episode, list(steps), policy.fps)
+    channels = slice(2, None, -1) if reader.settings.swap_red_blue else slice(3)
+    chunks = []
     with ExitStack() as stack:
         streams = [stack.enter_context(closing(reader.checked_frames(name, request))) for name in cameras]
         for step, *frames in zip(tqdm(steps, "replaying", delay=2, disable=None), *streams, strict=True):
-            frames = [frame[..., 2::-1] if reader.settings.swap_red_blue else frame[..., :3] for frame in frames]
-            state = rows.states[step] if actor.state_dim and rows.states is not None else None
-            images = dict(zip(actor.cameras, frames, strict=True))
-            chunks.append(actor.act(images, state, rows.instructions[step], step)[:replan])
+            state = rows.states[step] if policy.state_dim and rows.states is not None else None
+            images = {camera: frame[..., channels] for camera, frame in zip(policy.cameras, frames, strict=True)}
+            chunks.append(policy.act(images, state, rows.instructions[step], step)[:replan])
     title = f"{episode.name}: {rows.instructions[0] or 'no instruction'}"
-    names = actor.action_names or reader.names("action")
-    return Replay(title, actor.fps, replan, rows.actions, np.concatenate(chunks)[: episode.length], names)
+    names = policy.action_names or reader.names("action")
+    return Replay(title, policy.fps, replan, rows.actions, np.concatenate(chunks)[: episode.length], names)
 
 
-def _open(actor: ReplayPolicy, source: str, settings: PrepareSettings) -> SourceReader:
+def _open_source(policy: ReplayPolicy, source: str, settings: PrepareSettings) -> SourceReader:
     datasets = find_sources([source], settings)
     if len(datasets) > 1:
         raise UserError(
             f"{source} holds several datasets; name one of {format_list(dataset.url for dataset in datasets)}"
         )
     reader = datasets[0].open()
-    if reader.action_dim != actor.action_dim or actor.state_dim not in (0, reader.state_dim):
+    if reader.action_dim != policy.action_dim or policy.state_dim not in (0, reader.state_dim):
         raise UserError(
             f"{source} has {reader.action_dim} action and {reader.state_dim} state values, and the model "
-            f"{actor.action_dim} and {actor.state_dim}; replay demos of the robot that it was trained on"
+            f"{policy.action_dim} and {policy.state_dim}; replay demos of the robot that it was trained on"
         )
-    if reader.fps and not same_rate(reader.fps, actor.fps):
-        raise UserError(f"{source} runs at {reader.fps:g} fps, and the model acts at {actor.fps:g}")
-    reader.match_order("action", actor.action_names, datasets[0].name, "the model")
-    reader.match_order("state", actor.state_names, datasets[0].name, "the model")
+    if reader.fps and not same_rate(reader.fps, policy.fps):
+        raise UserError(f"{source} runs at {reader.fps:g} fps, and the model acts at {policy.fps:g}")
+    reader.match_order("action", policy.action_names, datasets[0].name, "the model")
+    reader.match_order("state", policy.state_names, datasets[0].name, "the model")
     if reader.settings.instruction is not None and not reader.without_instruction:
         log.warning("prepare.instruction is not used: the episodes of %s have their own", source)
     return reader
 
 
-def _choose(episodes: Sequence[SourceEpisode], number: int | None, source: str) -> SourceEpisode:
+def _choose_episode(episodes: Sequence[SourceEpisode], number: int | None, source: str) -> SourceEpisode:
     episode = next((episode for episode in episodes if number in (None, episode.number)), None)
     if episode is None:
         raise UserError(f"{source} has no episode {number}; it has {format_list(each.number for each in episodes)}")
@@ -102,14 +118,15 @@ def _choose(episodes: Sequence[SourceEpisode], number: int | None, source: str) 
 
 
 def plot(result: Replay, url: str) -> None:
+    """Writes a PNG to `url`, with a panel for each action value of `result`."""
     from matplotlib.figure import Figure
 
     frames, joints = result.recorded.shape
-    columns = 1 if joints <= 4 else 2 if joints <= 16 else 4
-    rows = -(-joints // columns)
+    columns = _column_count(joints)
+    rows = math.ceil(joints / columns)
     figure = Figure(figsize=(3 + 5 * columns, 1 + 1.5 * rows), layout="constrained")
     seconds = np.arange(frames) / result.fps
-    # Down the columns, so that two arms stand side by side.
+    # The panels go down the columns, so that two arms stand side by side.
     panels = figure.subplots(rows, columns, sharex=True, squeeze=False).T.flatten()
     for joint, axes in enumerate(panels[:joints]):
         axes.plot(seconds, result.recorded[:, joint], color="0.2", label="recorded")
@@ -122,3 +139,9 @@ def plot(result: Replay, url: str) -> None:
     figure.supxlabel("seconds; a dot marks the start of each chunk")
     with storage.writing(url) as path:
         figure.savefig(path, format="png")
+
+
+def _column_count(panels: int) -> int:
+    if panels <= 4:
+        return 1
+    return 2 if panels <= 16 else 4

@@ -54,7 +54,7 @@ def full_size_policy(settings):
 
 def count_captures(policy, stack, out):
     """Notes the launches of the last graph that is captured, which is for a batch of one, and of its action layers."""
-    figures, layers, real = {}, [], policy.graphs._act
+    figures, layers, real = {}, [], policy.executor.graphs._act
 
     def act(*arguments):
         before = null_cuda.counts()
@@ -68,7 +68,7 @@ def count_captures(policy, stack, out):
     layer = policy.model.action.blocks[1]
     stack.enter_context(layer.register_forward_pre_hook(lambda *_: layers.append(null_cuda.counts())))
     stack.enter_context(layer.register_forward_hook(lambda *_: layers.append(null_cuda.counts())))
-    stack.enter_context(patch.object(policy.graphs, "_act", act))
+    stack.enter_context(patch.object(policy.executor.graphs, "_act", act))
     return figures
 
 

@@ -25,16 +25,14 @@ def races(watcher):
 
 def run_chunk(policy, races):
     """Twice, so that the second run meets memory which the first has freed."""
-    given = policy._given([policy.prepare(Observation(**observe(policy.spec)))])
-    given, context, lane = (
-        PolicyInputs(*(part.cuda() for part in given)),
-        policy.chunk.empty_context(1),
-        CudaSideStream(),
-    )
+    inputs = policy.executor.collate([policy.prepare(Observation(**observe(policy.spec)))])
+    inputs = PolicyInputs(*(tensor.cuda() for tensor in inputs))
+    sampler = policy.executor.sampler
+    context, side_stream = sampler.empty_context(1), CudaSideStream()
     torch.cuda.synchronize()
     with torch.no_grad(), races:
         for _ in range(2):
-            policy.chunk(given, context, lane=lane).actions.clone()
+            sampler(inputs, context, side_stream=side_stream).actions.clone()
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,4 +1,4 @@
-"""An evaluation's folder: a file for each episode, which lets it continue, and `results.json`."""
+"""An evaluation's folder. It holds a file for each episode, which lets the evaluation continue, and `results.json`."""
 
 import math
 from collections import defaultdict
@@ -14,10 +14,12 @@ from wamkit.configs.system import storage
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode, Scene
 
 VERSION = 2
-Z = 1.959964  # 95%
+Z_95 = 1.959964  # A normal variable is within this many standard deviations 95% of the time.
 
 
 class Outcome(Frozen):
+    """How one episode ended. A crash is the simulator's fault, and counts in no success rate."""
+
     task: str
     group: str
     trial: int
@@ -28,90 +30,113 @@ class Outcome(Frozen):
     error: str | None = None
 
     @classmethod
-    def of(cls, episode: Episode, **found: Any) -> Self:
-        return cls(**episode.scene._asdict(), trial=episode.trial, **found)
+    def of(cls, episode: Episode, **fields: Any) -> Self:
+        """Returns the outcome of `episode`, given its other `fields`."""
+        return cls(**episode.scene._asdict(), trial=episode.trial, **fields)
 
     @property
     def episode(self) -> Episode:
+        """The episode that had this outcome."""
         return Episode(Scene(self.task, self.group), self.trial)
 
 
 class EvalFolder:
-    """Each episode's file repeats the `setup`, so that jobs share nothing, and two setups can never be mixed."""
+    """The folder of one evaluation, with the outcomes that it holds so far.
+
+    Each episode's file repeats the setup, so that jobs share no file and two setups can never be mixed.
+
+    Args:
+        out: The folder's URL.
+        setup: Everything that the outcomes depend on: the model's identity and the benchmark's rules.
+
+    Raises:
+        UserError: The folder holds episodes of another setup, or a `results.json` that is not wamkit's.
+    """
 
     def __init__(self, out: str, setup: dict[str, Any]) -> None:
-        self.out, self.setup, self._folder = out, setup, storage.join(out, "episodes")
+        self.out = out
+        self.setup = setup
+        self._episodes_url = storage.join(out, "episodes")
         self.results_url = storage.join(out, "results.json")
-        read_results(out)  # Someone else's file is not overwritten.
-        names = [name for name in storage.list_names(self._folder) if name.endswith(".json")]
+        read_results(out)  # This refuses a results.json that is not ours, which must not be overwritten.
+        names = [name for name in storage.list_names(self._episodes_url) if name.endswith(".json")]
         with ThreadPoolExecutor(16) as threads:
-            self.outcomes = {found.episode: found for found in threads.map(self._read, names) if found}
+            self.outcomes = {outcome.episode: outcome for outcome in threads.map(self._read, names) if outcome}
 
     def _read(self, name: str) -> Outcome | None:
-        url = storage.join(self._folder, name)
+        url = storage.join(self._episodes_url, name)
         content = _read_stored(url, "episode")
         setup = content.pop("setup", {})
         outcome = validate(Outcome, content, url)
-        if not (changed := [key for key in self.setup if setup.get(key) != self.setup[key]]):
+        changed = [key for key in self.setup if setup.get(key) != self.setup[key]]
+        if not changed:
             return outcome
         if outcome.outcome == "crash":  # Another version of the simulator may be the cure.
             return None
         key = changed[0]
-        was = f"{self.out} has episodes with {key} {setup.get(key)}, not {self.setup[key]}"
-        raise UserError(f"{was}; restore that, or use a new --out")
+        raise UserError(
+            f"{self.out} has episodes with {key} {setup.get(key)}, not {self.setup[key]}; "
+            "restore that, or use a new --out"
+        )
 
     def is_finished(self, episode: Episode) -> bool:
+        """Returns whether `episode` has succeeded or failed. One that crashed is played again."""
         return episode in self.outcomes and self.outcomes[episode].outcome != "crash"
 
     def has_finished_any(self) -> bool:
+        """Returns whether any episode has succeeded or failed."""
         return any(map(self.is_finished, self.outcomes))
 
     def add(self, outcome: Outcome) -> None:
-        url = storage.join(self._folder, f"{outcome.episode.file_name}.json")
+        """Stores `outcome`, in place of any earlier one of its episode."""
+        url = storage.join(self._episodes_url, f"{outcome.episode.file_name}.json")
         storage.write_manifest(url, "episode", VERSION, {**outcome.model_dump(exclude_none=True), "setup": self.setup})
         self.outcomes[outcome.episode] = outcome
 
     def write_results(self, results: dict[str, Any]) -> None:
+        """Stores `results` as `results.json`."""
         storage.write_manifest(self.results_url, "results", VERSION, results)
 
 
 def read_results(out: str) -> dict[str, Any] | None:
+    """Returns the content of `results.json` in the folder `out`, or None if there is none."""
     url = storage.join(out, "results.json")
     return _read_stored(url, "results") if storage.exists(url) else None
 
 
 def _read_stored(url: str, kind: str) -> dict[str, Any]:
-    content = storage.read_manifest(url, kind, VERSION)
+    content, version = storage.read_versioned_manifest(url, kind, VERSION)
     setup = content.get("setup", content)
     # Version 1 gave the name `paper` to the protocol that is now `paper-like`.
-    if setup.get("protocol") == "paper" and storage.read_json(url)["format_version"] == 1:
+    if version == 1 and setup.get("protocol") == "paper":
         setup["protocol"] = "paper-like"
     return content
 
 
-def summarize(benchmark: Benchmark, ledger: EvalFolder) -> dict[str, Any]:
+def summarize(benchmark: Benchmark, folder: EvalFolder) -> dict[str, Any]:
+    """Returns the content of `results.json`. It raises a `UserError` if `folder` lacks an episode of `benchmark`."""
     episodes = benchmark.episodes()
-    if missing := [episode for episode in episodes if episode not in ledger.outcomes]:
+    if missing := [episode for episode in episodes if episode not in folder.outcomes]:
         raise UserError(f"{len(missing)} of {len(episodes)} episodes have not run, such as {missing[0].name}")
-    outcomes = [ledger.outcomes[episode] for episode in episodes]
+    outcomes = [folder.outcomes[episode] for episode in episodes]
     total = _tally(outcomes)
-    if not benchmark.has_total({episode.scene for episode in episodes if ledger.is_finished(episode)}):
+    if not benchmark.has_total({episode.scene for episode in episodes if folder.is_finished(episode)}):
         total |= {"success_rate": None, "interval": None}
     return {
         "title": _title(benchmark, total["crashed"]),
         **total,
-        **ledger.setup,
-        "groups": _tallies(outcomes, "group"),
-        "tasks": _tallies(outcomes, "task"),
+        **folder.setup,
+        "groups": _tally_by(outcomes, "group"),
+        "tasks": _tally_by(outcomes, "task"),
         "outcomes": [outcome.model_dump(exclude_none=True) for outcome in outcomes],
     }
 
 
 def score(successes: int, episodes: int, crashed: int = 0) -> dict[str, Any]:
-    rate, interval = (successes / episodes, wilson(successes, episodes)) if episodes else (None, None)
+    """Returns the success rate, its interval and the counts. `episodes` does not include those that `crashed`."""
     return {
-        "success_rate": rate,
-        "interval": interval,
+        "success_rate": successes / episodes if episodes else None,
+        "interval": wilson(successes, episodes) if episodes else None,
         "successes": successes,
         "episodes": episodes,
         "crashed": crashed,
@@ -119,20 +144,22 @@ def score(successes: int, episodes: int, crashed: int = 0) -> dict[str, Any]:
 
 
 def wilson(successes: int, episodes: int) -> tuple[float, float]:
-    middle, total = successes + Z**2 / 2, episodes + Z**2
-    half = Z * math.sqrt(successes * (episodes - successes) / episodes + Z**2 / 4)
+    """Returns Wilson's 95% interval for the success rate."""
+    middle = successes + Z_95**2 / 2
+    total = episodes + Z_95**2
+    half = Z_95 * math.sqrt(successes * (episodes - successes) / episodes + Z_95**2 / 4)
     return round(max(0.0, (middle - half) / total), 6), round((middle + half) / total, 6)
 
 
 def describe(results: dict[str, Any]) -> str:
-    """A line for each group, or for each task where there is one group of few tasks, and the total."""
+    """Returns `results` as a table of the groups and the total. A single group of few tasks is shown by task."""
     by_task = len(results["groups"]) == 1 and len(results["tasks"]) <= 50 and results["success_rate"] is not None
     rows = [*results["tasks" if by_task else "groups"].items(), ("total", results)]
     width = max(len(name) for name, _ in rows)
-    return "\n".join([results["title"], *(f"{name:<{width}}  {_line(row)}" for name, row in rows)])
+    return "\n".join([results["title"], *(f"{name:<{width}}  {_format_score(row)}" for name, row in rows)])
 
 
-def _line(row: dict[str, Any]) -> str:
+def _format_score(row: dict[str, Any]) -> str:
     crashed = f"; {row['crashed']} more crashed" if row["crashed"] else ""
     if row["success_rate"] is None:
         return f"  none  until all tasks have run{crashed}"
@@ -146,7 +173,7 @@ def _tally(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     return score(kinds.count("success"), len(kinds) - kinds.count("crash"), kinds.count("crash"))
 
 
-def _tallies(outcomes: Iterable[Outcome], key: str) -> dict[str, Any]:
+def _tally_by(outcomes: Iterable[Outcome], key: str) -> dict[str, Any]:
     grouped = defaultdict(list)
     for outcome in outcomes:
         grouped[getattr(outcome, key)].append(outcome)
@@ -154,8 +181,13 @@ def _tallies(outcomes: Iterable[Outcome], key: str) -> dict[str, Any]:
 
 
 def _title(benchmark: Benchmark, crashed: int) -> str:
-    """For the model card, where a part of a benchmark must not pass for the whole."""
-    given = benchmark.settings.model_dump(exclude=set(EXECUTION_OPTIONS), exclude_defaults=True)
-    notes = [f"{key} {', '.join(value) if isinstance(value, tuple) else value}" for key, value in given.items()]
-    notes += [f"{crashed} crashed and left out"] if crashed else []
-    return benchmark.name + (f" ({'; '.join(notes)})" if notes else "")
+    """Names the benchmark and every changed option, so that a part of it cannot pass for the whole on a model card."""
+    options = benchmark.settings.model_dump(exclude=set(EXECUTION_OPTIONS), exclude_defaults=True)
+    notes = [f"{key} {_format_option(value)}" for key, value in options.items()]
+    if crashed:
+        notes.append(f"{crashed} crashed and left out")
+    return f"{benchmark.name} ({'; '.join(notes)})" if notes else benchmark.name
+
+
+def _format_option(value: object) -> str:
+    return ", ".join(value) if isinstance(value, tuple) else str(value)

@@ -23,14 +23,14 @@ DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 # At the same file size, the usual yuv420p blurs small coloured parts and decodes darker than what a policy will see.
 PIXEL_FORMAT = "yuv444p"
-MOST_FAILURES_IN_A_ROW = 20
+MAX_FAILURES_IN_A_ROW = 20
 
-Columns = dict[str, np.ndarray]
+_Columns = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Recorded:
-    """What was kept of one task, and how many failed episodes were left out."""
+    """How many demos and frames were recorded of one task, and how many failed episodes were left out."""
 
     task: str
     demos: int
@@ -40,7 +40,7 @@ class Recorded:
 
 @dataclass(frozen=True)
 class _Demo:
-    """Row t holds what was seen before action t."""
+    """One successful episode. Row t holds what was seen before action t."""
 
     placement: int
     images: np.ndarray
@@ -49,7 +49,7 @@ class _Demo:
 
 
 def record(out: str, tasks: Sequence[str], demos: int, seed: int) -> list[Recorded]:
-    """Writes `demos` successful episodes of each task to the new or empty folder `out`."""
+    """Writes `demos` successful episodes of each task to the new or empty folder `out`. `seed` places the objects."""
     instructions = [metaworld.instruction_for(task) for task in tasks]
     if len(set(tasks)) < len(tasks):
         raise UserError("--tasks names a task twice; name each once, and raise --demos for more episodes")
@@ -58,12 +58,13 @@ def record(out: str, tasks: Sequence[str], demos: int, seed: int) -> list[Record
     if storage.list_names(out):
         raise UserError(f"{out} is not empty; choose a new or empty folder")
 
-    dataset = _Dataset(out)
+    dataset = _DatasetWriter(out)
     results = []
     for task in tasks:
         with MetaWorld(task, seed) as simulator:
             successes = itertools.islice(_expert_demos(simulator), demos)
-            results.append(dataset.add_task(simulator, iter(tqdm(successes, task, demos, unit="demo", disable=None))))
+            progress = tqdm(successes, task, demos, unit="demo", disable=None)
+            results.append(dataset.add_task(simulator, iter(progress)))
     dataset.commit(instructions)
     return results
 
@@ -74,7 +75,9 @@ def _expert_demos(simulator: MetaWorld) -> Iterator[_Demo]:
         if demo := _attempt(simulator, placement):
             failures = 0
             yield demo
-        elif (failures := failures + 1) == MOST_FAILURES_IN_A_ROW:
+            continue
+        failures += 1
+        if failures == MAX_FAILURES_IN_A_ROW:
             raise UserError(
                 f"the {simulator.task} expert failed {failures} times in a row; reinstall the metaworld extra"
             )
@@ -91,15 +94,17 @@ def _attempt(simulator: MetaWorld, placement: int) -> _Demo | None:
     return None
 
 
-class _Dataset:
+class _DatasetWriter:
     def __init__(self, url: str) -> None:
         self.url = url
-        self.tasks = self.frames = 0
+        self.tasks = 0
+        self.frames = 0
         self.episodes: list[dict[str, Any]] = []
-        self.columns: list[Columns] = []
+        self.columns: list[_Columns] = []
 
     def add_task(self, simulator: MetaWorld, demos: Iterator[_Demo]) -> Recorded:
-        first_episode, first_frame = len(self.episodes), self.frames
+        first_episode = len(self.episodes)
+        first_frame = self.frames
         file = {"chunk_index": 0, "file_index": self.tasks}
         with (
             storage.writing(storage.join(self.url, VIDEO_PATH.format(video_key=CAMERA, **file))) as path,
@@ -110,7 +115,8 @@ class _Dataset:
                 self._add_episode(demo, simulator.instruction, file, self.frames - first_frame)
             video.mux(video.streams.video[0].encode())
         columns = _concatenate(self.columns[first_episode:])
-        self._write_table(DATA_PATH.format(**file), pa.table({k: _arrow(v) for k, v in columns.items() if k != CAMERA}))
+        table = pa.table({key: _to_arrow(values) for key, values in columns.items() if key != CAMERA})
+        self._write_table(DATA_PATH.format(**file), table)
         self.tasks += 1
         kept = len(self.episodes) - first_episode
         return Recorded(simulator.task, kept, self.frames - first_frame, failed=demo.placement + 1 - kept)
@@ -119,7 +125,7 @@ class _Dataset:
         length = len(demo.actions)
         steps = np.arange(length)
         columns = {
-            CAMERA: demo.images[::16, ::4, ::4].copy(),  # Only for statistics, which LeRobot also takes from a subset.
+            CAMERA: demo.images[::16, ::4, ::4].copy(),  # LeRobot also takes its statistics from a subset.
             "observation.state": demo.states,
             "action": demo.actions,
             "timestamp": (steps / FPS).astype(np.float32),
@@ -134,7 +140,8 @@ class _Dataset:
             "length": length,
             "dataset_from_index": self.frames,
             "dataset_to_index": self.frames + length,
-            **{f"{folder}/{key}": index for folder in ("data", f"videos/{CAMERA}") for key, index in file.items()},
+            **{f"data/{key}": index for key, index in file.items()},
+            **{f"videos/{CAMERA}/{key}": index for key, index in file.items()},
             f"videos/{CAMERA}/from_timestamp": video_start / FPS,
             f"videos/{CAMERA}/to_timestamp": (video_start + length) / FPS,
             **{f"stats/{key}/{name}": value for key in columns for name, value in _statistics(columns[key]).items()},
@@ -165,7 +172,7 @@ class _Dataset:
             "video_path": VIDEO_PATH,
             "features": {key: _feature(key, values) for key, values in columns.items()},
         }
-        self._write_json("meta/info.json", info)  # Last: readers take it as the sign of a dataset.
+        self._write_json("meta/info.json", info)  # It comes last, since readers take it as the sign of a dataset.
 
     def _write_table(self, name: str, table: pa.Table) -> None:
         with storage.writing(storage.join(self.url, name)) as path:
@@ -177,10 +184,11 @@ class _Dataset:
 
 def _open_video(path: Path) -> av.container.OutputContainer:
     video = av.open(str(path), "w", format="mp4")
-    # One thread, so that the bytes do not depend on the number of cores.
+    # It uses one thread, so that the bytes do not depend on the number of cores.
     stream = video.add_stream("libx264", FPS, {"crf": "22", "bf": "0", "forced-idr": "1", "threads": "1"})
     assert isinstance(stream, av.VideoStream)
-    stream.width, stream.height, stream.pix_fmt = IMAGE_SIZE, IMAGE_SIZE, PIXEL_FORMAT
+    stream.width = stream.height = IMAGE_SIZE
+    stream.pix_fmt = PIXEL_FORMAT
     return video
 
 
@@ -192,20 +200,20 @@ def _encode(video: av.container.OutputContainer, images: np.ndarray) -> None:
         video.mux(video.streams.video[0].encode(frame))
 
 
-def _concatenate(episodes: list[Columns]) -> Columns:
+def _concatenate(episodes: list[_Columns]) -> _Columns:
     return {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
 
 
-def _arrow(values: np.ndarray) -> pa.Array:
+def _to_arrow(values: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1]) if values.ndim > 1 else pa.array(values)
 
 
 def _statistics(values: np.ndarray) -> dict[str, Any]:
-    """In LeRobot's shapes: [size] for a vector, and [3, 1, 1] on a scale of 0 to 1 for images."""
+    """Returns statistics in LeRobot's shapes: [size] for a vector, and [3, 1, 1] from 0 to 1 for images."""
     rows = values.reshape(-1, 3, 1, 1) / 255 if values.ndim == 4 else values.reshape(len(values), -1).astype(float)
-    found = {"min": rows.min(0), "max": rows.max(0), "mean": rows.mean(0), "std": rows.std(0)}
-    found |= {f"q{percent:02d}": np.percentile(rows, percent, axis=0) for percent in (1, 10, 50, 90, 99)}
-    return {name: value.tolist() for name, value in found.items()} | {"count": [len(values)]}
+    statistics = {"min": rows.min(0), "max": rows.max(0), "mean": rows.mean(0), "std": rows.std(0)}
+    statistics |= {f"q{percent:02d}": np.percentile(rows, percent, axis=0) for percent in (1, 10, 50, 90, 99)}
+    return {name: value.tolist() for name, value in statistics.items()} | {"count": [len(values)]}
 
 
 def _feature(key: str, values: np.ndarray) -> dict[str, Any]:
@@ -213,9 +221,8 @@ def _feature(key: str, values: np.ndarray) -> dict[str, Any]:
         names = {"observation.state": metaworld.STATE_NAMES, "action": metaworld.ACTION_NAMES}.get(key)
         return {"dtype": values.dtype.name, "shape": [values[0].size], "names": names}
     video = {"height": IMAGE_SIZE, "width": IMAGE_SIZE, "channels": 3, "fps": FPS, "is_depth_map": False}
-    video_info = {
-        f"video.{name}": value for name, value in (video | {"codec": "h264", "pix_fmt": PIXEL_FORMAT}).items()
-    }
+    video |= {"codec": "h264", "pix_fmt": PIXEL_FORMAT}
+    video_info = {f"video.{name}": value for name, value in video.items()}
     return {
         "dtype": "video",
         "shape": [IMAGE_SIZE, IMAGE_SIZE, 3],
@@ -231,6 +238,7 @@ def _tasks_table(instructions: list[str]) -> pa.Table:
         {"name": "task_index", "field_name": "task_index", "pandas_type": "int64", "numpy_type": "int64"},
         {"name": None, "field_name": index, "pandas_type": "unicode", "numpy_type": "object"},
     ]
-    pandas = {"index_columns": [index], "column_indexes": [], "columns": [c | {"metadata": None} for c in columns]}
+    columns = [column | {"metadata": None} for column in columns]
+    pandas = {"index_columns": [index], "column_indexes": [], "columns": columns}
     content = {"task_index": range(len(instructions)), index: instructions}
     return pa.table(content, metadata={"pandas": json.dumps(pandas)})

@@ -1,1 +1,1 @@
-"""A study: its runs and evaluations, their scores, and the report."""
+"""Studies, which compare paradigms: planning the runs and evaluations, pooling their scores, and the report."""

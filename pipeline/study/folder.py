@@ -18,52 +18,72 @@ from wamkit.pipeline.training.resume import changed_settings, with_defaults
 
 
 class StudyFolder:
+    """The study `plan` in the folder at `url`. A run is named by its relative folder, which is a key of `runs`."""
+
     def __init__(self, url: str, plan: StudyPlan) -> None:
-        self.url, self.plan, self.runs = url, plan, plan.runs()
+        self.url = url
+        self.plan = plan
+        self.runs = plan.runs()
         self._results: dict[Cell, dict[str, Any] | None] = {}
 
     def at(self, *parts: str) -> str:
+        """Returns the URL of a path in the study's folder."""
         return storage.join(self.url, *parts)
 
     def model(self, run: str) -> str:
+        """Returns the URL of the model folder of `run`."""
         return self.at(run, "model")
 
     def settings(self, run: str, shards: str) -> Settings:
+        """Returns the training settings of `run`, on the data at `shards`."""
         return self.plan.settings(self.runs[run][0], self.url, shards)
 
     def has_model(self, run: str) -> bool:
+        """Returns whether `run` has been exported."""
         return storage.exists(storage.join(self.model(run), CONFIG))
 
     def results(self, cell: Cell) -> dict[str, Any] | None:
-        """As first read since `forget_results`, because a report asks for each many times."""
+        """Returns the results of `cell`, if it has any. They are cached, since a report asks for each many times."""
         if cell not in self._results:
             self._results[cell] = self._read_results(cell)
         return self._results[cell]
 
     def forget_results(self) -> None:
+        """Empties the cache of `results`, after other processes may have written some."""
         self._results.clear()
 
     def _read_results(self, cell: Cell) -> dict[str, Any] | None:
-        found = read_results(self.at(cell.folder))
-        model = read_model(self.model(cell.run)) if found and self.has_model(cell.run) else None
-        if found and model and found["weights_hash"] != model.config.weights_hash:
+        results = read_results(self.at(cell.folder))
+        if not results or not self.has_model(cell.run):
+            return results
+        if results["weights_hash"] != read_model(self.model(cell.run)).config.weights_hash:
             raise UserError(
                 f"{self.at(cell.folder)} scores other weights than its run now has; "
                 "restore that model, or move that folder out of the study"
             )
-        return found
+        return results
 
     def scored(self) -> Iterator[tuple[Cell, dict[str, Any]]]:
-        return ((cell, found) for cells in self.runs.values() for cell in cells if (found := self.results(cell)))
+        """Yields each evaluation that has results, with those results."""
+        for cell in self.plan.all_cells():
+            if results := self.results(cell):
+                yield cell, results
+
+    def is_scored(self, cell: Cell) -> bool:
+        """Returns whether `cell` has results in which no episode crashed."""
+        results = self.results(cell)
+        return bool(results and not results["crashed"])
 
     def unscored(self, run: str) -> list[Cell]:
-        return [cell for cell in self.runs[run] if not (found := self.results(cell)) or found["crashed"]]
+        """Returns the evaluations of `run` that still have episodes to play."""
+        return [cell for cell in self.runs[run] if not self.is_scored(cell)]
 
     def is_untrained(self, run: str) -> bool:
-        """A model that has all its scores may be deleted."""
+        """Returns whether `run` still needs a model. One that has all its scores does not, so its model may be deleted."""
         return not self.has_model(run) and bool(self.unscored(run))
 
     def started(self) -> list[str]:
+        """Returns the runs that have a checkpoint, a model or an evaluation."""
         return [
             run
             for run in self.runs
@@ -71,66 +91,78 @@ class StudyFolder:
         ]
 
     def check_settings(self, shards: str) -> None:
+        """Raises a `UserError` if the folder holds anything that was made with other settings than the plan's."""
         earlier = read_plan(self.url)
         if not earlier and storage.list_names(self.url):
             raise UserError(f"{self.url} holds other files; give a new or empty --out")
         if earlier and earlier.study.record != self.plan.study.record and storage.exists(self.at("demos")):
             raise UserError(f"{self.url} has demos of another `record`; restore that, or give a new --out")
-        as_begun = f"name {self.at(PLAN)} as the study, to go on as it began"
-        for cell, found in self.scored():
-            rules = validate(StudyEval, self.plan.options(cell)).rules
-            if changed := [key for key, value in rules.items() if found.get(key, value) != value]:
-                was = f"{self.at(cell.folder)} was played with {changed[0]} {found[changed[0]]}"
-                raise UserError(f"{was}; restore that, give the column a new name, or {as_begun}")
+        remedy = f"name {self.at(PLAN)} as the study, to go on as it began"
+        for cell, results in self.scored():
+            for key, value in validate(StudyEval, self.plan.options(cell)).rules.items():
+                if results.get(key, value) != value:
+                    raise UserError(
+                        f"{self.at(cell.folder)} was played with {key} {results[key]}; "
+                        f"restore that, give the column a new name, or {remedy}"
+                    )
         settings = {run: self.settings(run, shards) for run in self.runs}
         for run in self.started():
             changes = changed_settings(store.read_run(self.at(run)).settings, settings[run].model_dump(mode="json"))
             if refused := [line for key, line in changes.items() if shapes_result(key)]:
-                head = f"{self.at(run)} began with other settings; restore them, give a new --out, or {as_begun}:"
-                raise UserError("\n".join([head, *refused]))
+                heading = f"{self.at(run)} began with other settings; restore them, give a new --out, or {remedy}:"
+                raise UserError("\n".join([heading, *refused]))
 
     def check_data(self, shards: str) -> None:
-        """That every split can be made, and is what its runs began on."""
-        started, fingerprints = self.started(), {}
-        for run in self.runs:
+        """Raises a `UserError` unless every split can be made from `shards`, and is the one that its runs began on."""
+        started = self.started()
+        fingerprints = {}
+        for run, cells in self.runs.items():
             settings = self.settings(run, shards)
-            began = store.read_run(self.at(run)).data_fingerprint if run in started else None
-            if (split := (self.runs[run][0].split, settings.run.seed, began)) not in fingerprints:
-                fingerprints[split] = TrainingData(settings.data, settings.run.seed, fingerprint=began).fingerprint
-            if began not in (None, fingerprints[split]):
+            stored = store.read_run(self.at(run)).data_fingerprint if run in started else None
+            split = (cells[0].split, settings.run.seed, stored)
+            if split not in fingerprints:
+                fingerprints[split] = TrainingData(settings.data, settings.run.seed, fingerprint=stored).fingerprint
+            if stored not in (None, fingerprints[split]):
                 raise UserError(f"{self.at(run)} began on other data than {shards} now holds; give a new --out")
 
     def commit(self) -> None:
-        """Stores the plan. Totals of other options go, to be made again from their episodes, which stay."""
+        """Stores the plan. Where an evaluation's options changed, its `results.json` goes, and its episodes stay."""
         earlier = read_plan(self.url)
         if earlier == self.plan:
             return
-        before = (
-            {cell: _scored(earlier, cell) for cells in earlier.runs().values() for cell in cells} if earlier else {}
-        )
-        for cell in (cell for cells in self.runs.values() for cell in cells):
-            if before.get(cell) != _scored(self.plan, cell):
+        earlier_options = _scoring_options(earlier) if earlier else {}
+        for cell, options in _scoring_options(self.plan).items():
+            if earlier_options.get(cell) != options:
                 storage.remove(self.at(cell.folder, "results.json"))
         self.forget_results()
         write_plan(self.url, self.plan)
 
 
 def plan_as_begun(url: str, overrides: Sequence[str]) -> StudyPlan:
-    """The study that is stored at `url`, with the settings of its runs wherever its preset has changed since."""
-    if not (stored := read_plan(url)):
+    """Returns the study that is stored at `url`, with further `overrides`.
+
+    Wherever the study's preset has changed since, the plan keeps the settings that its runs began with.
+    """
+    stored = read_plan(url)
+    if not stored:
         raise UserError(f"{url} holds no study")
     folder = StudyFolder(url, stored)
     kept: dict[str, Any] = {}
     for run in folder.started():
-        began = store.read_run(folder.at(run)).settings
-        then = dotted(with_defaults(began))
-        changes = changed_settings(began, folder.settings(run, "shards").model_dump(mode="json"))
-        kept |= {key: then[key] for key in changes if shapes_result(key)}
+        run_settings = store.read_run(folder.at(run)).settings
+        values = dotted(with_defaults(run_settings))
+        changes = changed_settings(run_settings, folder.settings(run, "shards").model_dump(mode="json"))
+        kept |= {key: values[key] for key in changes if shapes_result(key)}
     study = stored.study
-    if kept:  # The published figures are those of the preset.
+    if kept:  # The published figures belong to the preset, so they are dropped.
         study = study.model_copy(update={"settings": dotted(study.settings) | kept, "paper": {}})
-    return plan_study(study, [*stored.overrides, *(word for word in overrides if word not in stored.overrides)])
+    new_overrides = [override for override in overrides if override not in stored.overrides]
+    return plan_study(study, [*stored.overrides, *new_overrides])
 
 
-def _scored(plan: StudyPlan, cell: Cell) -> dict[str, Any]:
-    return {key: value for key, value in plan.options(cell).items() if key not in EXECUTION_OPTIONS}
+def _scoring_options(plan: StudyPlan) -> dict[Cell, dict[str, Any]]:
+    """Returns, for each evaluation, those options that can change its score."""
+    return {
+        cell: {key: value for key, value in plan.options(cell).items() if key not in EXECUTION_OPTIONS}
+        for cell in plan.all_cells()
+    }

@@ -1,8 +1,8 @@
 """A study's report: one HTML page that needs no other file, and the same figures as JSON."""
 
 import base64
-from collections.abc import Iterator
-from itertools import combinations
+from collections.abc import Callable, Iterator
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from wamkit.pipeline.study.charts import latency_chart, success_chart
 from wamkit.pipeline.study.folder import StudyFolder
 from wamkit.pipeline.study.plan import Row, Table
 from wamkit.pipeline.study.scores import Difference, Score, difference, score_of
-from wamkit.pipeline.study.timing import read_timing
+from wamkit.pipeline.study.timing import read_timing, timed_rows
 
 VERSION = 1
 TITLES = {
@@ -27,104 +27,120 @@ TITLES = {
 }
 
 
-class Section(NamedTuple):
+class _ReportTable(NamedTuple):
     columns: list[str]
     scores: dict[str, dict[str, Score | None]]
     differences: dict[str, dict[str, Difference | None]]
 
 
-class Film(NamedTuple):
+class _Rollout(NamedTuple):
     model: str
     outcome: Outcome
     data: bytes
 
 
 def write_report(folder: StudyFolder) -> str:
-    """Returns the main table as text."""
-    plan, timing = folder.plan, read_timing(folder)
-    sections = {table: _section(folder, table) for table in dict.fromkeys(row.table for row in plan.rows)}
-    timed = [row for row in plan.rows if row.table in ("paradigms", "video_steps") and row.actor in timing["ms"]]
-    ms = {row.label: timing["ms"][row.actor] for row in timed}
-    main, by_steps = sections["paradigms"].scores, sections["video_steps"].scores if "video_steps" in sections else {}
+    """Writes `report.html`, `success.svg` and `scores.json` into `folder`, and returns the main table as text."""
+    plan = folder.plan
+    timing = read_timing(folder)
+    ms = {row.label: timing["ms"][row.policy_name] for row in timed_rows(plan) if row.policy_name in timing["ms"]}
+    sections = {table: _build_table(folder, table) for table in dict.fromkeys(row.table for row in plan.rows)}
+    main = sections["paradigms"].scores
+    by_steps = sections["video_steps"].scores if "video_steps" in sections else {}
     chart = success_chart(main, plan.paper)
-    results = {cell: folder.results(cell) for cells in folder.runs.values() for cell in cells}
-    unfinished = [cell.folder for cell, found in results.items() if not found or found["crashed"]]
+    cells = plan.all_cells()
+    unfinished = [cell.folder for cell in cells if not folder.is_scored(cell)]
+    versions = {item for _, results in folder.scored() for item in results.get("versions", {}).items()}
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     page = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
         study=plan.study,
         paper=plan.paper,
-        settings=_shown(dotted(plan.study.settings) | parse_overrides(plan.overrides)),
+        settings=_shareable(dotted(plan.study.settings) | parse_overrides(plan.overrides)),
         titles=TITLES,
         sections=sections,
         ms=ms,
         device=timing["device"],
         success_chart=chart,
         latency_chart=latency_chart(main, by_steps, ms) if ms else None,
-        films={column: list(_films(folder, column)) for column in plan.study.columns},
+        rollouts={column: list(_rollouts(folder, column)) for column in plan.study.columns},
         unfinished=unfinished,
-        evaluations=len(results),
-        versions=sorted({item for found in results.values() if found for item in found.get("versions", {}).items()}),
+        evaluations=len(cells),
+        versions=sorted(versions),
     )
     storage.write_bytes(folder.at("report.html"), page.encode())
     storage.write_bytes(folder.at("success.svg"), chart)
-    tables = {str(table): _figures(section) for table, section in sections.items()}
+    tables = {str(table): _as_json(section) for table, section in sections.items()}
     storage.write_manifest(folder.at("scores.json"), "scores", VERSION, {**tables, "unfinished": unfinished})
-    return f"{_text(sections['paradigms'])}\nReport: {folder.at('report.html')}"
+    return f"{_as_text(sections['paradigms'])}\nReport: {folder.at('report.html')}"
 
 
-def _shown(settings: dict[str, Any]) -> dict[str, Any]:
+def _shareable(settings: dict[str, Any]) -> dict[str, Any]:
     """A report gets passed around, so it names no folder, bucket or account."""
     return {key: value for key, value in settings.items() if "/" not in str(value) and not key.startswith("wandb.")}
 
 
-def _section(folder: StudyFolder, table: Table) -> Section:
-    rows, columns = [row for row in folder.plan.rows if row.table == table], list(folder.plan.columns(table))
+def _build_table(folder: StudyFolder, table: Table) -> _ReportTable:
+    rows = [row for row in folder.plan.rows if row.table == table]
+    columns = list(folder.plan.columns(table))
     scores = {row.label: {column: score_of(folder, row, column) for column in columns} for row in rows}
-    differences = {
-        f"{a.label} − {b.label}": {c: difference(scores[a.label][c], scores[b.label][c]) for c in columns}
-        for a, b in _pairs(rows)
-    }
-    return Section(columns, scores, differences)
+    differences = {}
+    for first, second in _pairs_to_compare(rows):
+        gaps = {column: difference(scores[first.label][column], scores[second.label][column]) for column in columns}
+        differences[f"{first.label} − {second.label}"] = gaps
+    return _ReportTable(columns, scores, differences)
 
 
-def _pairs(rows: list[Row]) -> list[tuple[Row, Row]]:
-    """Each paradigm against each other; each ablation against the model that it changes."""
+def _pairs_to_compare(rows: list[Row]) -> list[tuple[Row, Row]]:
+    """Pairs each paradigm with each other one, and each ablation with the model that it changes."""
     if rows[0].table == "paradigms":
         return list(combinations(reversed(rows), 2))
-    return [(row, base) for base in rows if base.actor in ("simple", "explicit") for row in rows if row != base]
+    baselines = [row for row in rows if row.policy_name in ("simple", "explicit")]
+    return [(row, baseline) for baseline, row in product(baselines, rows) if row != baseline]
 
 
-def _films(folder: StudyFolder, column: str) -> Iterator[Film]:
-    """The same episode for each paradigm, whatever came of it."""
-    for row in (row for row in folder.plan.rows if row.table == "paradigms"):
+def _rollouts(folder: StudyFolder, column: str) -> Iterator[_Rollout]:
+    """Yields the video of the same episode for each paradigm, whether it succeeded or not."""
+    for row in folder.plan.rows:
+        if row.table != "paradigms":
+            continue
         cell = folder.plan.cells(row, column)[0]
         out = folder.at(cell.folder)
-        names = storage.list_names(storage.join(out, "videos"))
-        outcomes = (Outcome(**one) for one in (folder.results(cell) or {}).get("outcomes", []))
-        if outcome := next((one for one in outcomes if f"{one.episode.file_name}.mp4" in names), None):
-            yield Film(row.label, outcome, storage.read_bytes(video_url(out, outcome.episode)))
+        videos = storage.list_names(storage.join(out, "videos"))
+        results = folder.results(cell) or {}
+        for fields in results.get("outcomes", []):
+            outcome = Outcome(**fields)
+            if f"{outcome.episode.file_name}.mp4" in videos:
+                yield _Rollout(row.label, outcome, storage.read_bytes(video_url(out, outcome.episode)))
+                break
 
 
-def _figures(section: Section) -> dict[str, Any]:
-    def of_score(score: Score) -> dict[str, Any]:
+def _as_json(table: _ReportTable) -> dict[str, Any]:
+    def score_fields(score: Score) -> dict[str, Any]:
         counts = {"successes": score.successes, "episodes": score.episodes, "crashed": score.crashed}
         return {"success_rate": score.rate, "interval": score.interval, **counts, "by_seed": score.by_seed}
 
+    def convert(row: dict[str, Any], to_fields: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        return {column: to_fields(entry) if entry else None for column, entry in row.items()}
+
     return {
-        "scores": {name: {c: s and of_score(s) for c, s in row.items()} for name, row in section.scores.items()},
-        "differences": {n: {c: d and d._asdict() for c, d in row.items()} for n, row in section.differences.items()},
+        "scores": {label: convert(row, score_fields) for label, row in table.scores.items()},
+        "differences": {label: convert(row, Difference._asdict) for label, row in table.differences.items()},
     }
 
 
-def _text(section: Section) -> str:
-    def entry(score: Score | None) -> str:
-        return f"{score.rate:.0%} ({score.interval[0]:.0%} to {score.interval[1]:.0%})" if score else "not yet"
+def _as_text(table: _ReportTable) -> str:
+    """Returns `table` with a line for each of its columns, so that it fits a terminal."""
+    lines = [["", *table.scores]]
+    for column in table.columns:
+        lines.append([column, *(_format_score(row[column]) for row in table.scores.values())])
+    width = max(map(len, table.columns))
+    return "\n".join(name.ljust(width) + "".join(text.rjust(22) for text in entries) for name, *entries in lines)
 
-    lines = [
-        ["", *section.scores],
-        *([c, *(entry(row[c]) for row in section.scores.values())] for c in section.columns),
-    ]
-    width = max(map(len, section.columns))
-    return "\n".join(f"{name:<{width}}" + "".join(f"{text:>22}" for text in rest) for name, *rest in lines)
+
+def _format_score(score: Score | None) -> str:
+    if not score:
+        return "not yet"
+    low, high = score.interval
+    return f"{score.rate:.0%} ({low:.0%} to {high:.0%})"

@@ -19,15 +19,18 @@ from wamkit.pipeline.model.synthetic import synthetic_batch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds this benchmark's options to `parser`."""
     add_settings(parser)
     add_batch(parser)
 
 
 def run(args: argparse.Namespace) -> Figures:
+    """Returns the counts of a training sample, compiled and uncompiled, and of the VAE."""
     settings, spec = read_settings(args)
     refuse_settings(args, ("train.attention",), "attention is not counted; time it with `wam bench step`")
     size = training_batch(args.batch, settings.train)
-    compiled, plain = (count_training(settings, spec, size, compiling) for compiling in (True, False))
+    compiled = count_training(settings, spec, size, compiling=True)
+    plain = count_training(settings, spec, size, compiling=False)
     return {
         "what": "counted on fake tensors, with compiled blocks as on a GPU",
         "batch": size,
@@ -39,8 +42,13 @@ def run(args: argparse.Namespace) -> Figures:
 
 
 def count_training(settings: Settings, spec: ModelSpec, size: int, compiling: bool) -> dict[str, float]:
-    """Model and loss, forward and backward. The CPU's attention keeps what a flash kernel does."""
-    mode, counter, loss = FakeTensorMode(allow_non_fake_inputs=True), WorkCounter(), FlowLoss(spec.architecture)
+    """Counts the forward and backward passes of model and loss on `size` samples, with compiled blocks if `compiling`.
+
+    It runs on fake CPU tensors, where attention keeps the same tensors as a flash kernel does.
+    """
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    counter = WorkCounter()
+    loss = FlowLoss(spec.architecture)
     batch, noise = tree_map(mode.from_tensor, synthetic_batch(spec, size, draws=settings.train.action_draws))
     model = build_model(settings, spec, None)
     with mode:

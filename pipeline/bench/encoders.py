@@ -4,7 +4,6 @@ import zlib
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ VAE_WIDTH = 160
 
 
 class RandomText(TextEncoder):
-    """A policy keeps what it makes of an instruction, so the text encoder is no part of a chunk's time."""
+    """Stands in for the text encoder, which is no part of a chunk's time, since a policy caches its results."""
 
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs.prompt, inputs.text_len)
@@ -33,6 +32,7 @@ class RandomText(TextEncoder):
 
 
 def random_codec(inputs: Inputs, device: torch.device) -> VideoEncoder:
+    """Returns the video encoder that `inputs` names, on `device`, with random weights if it is Wan's."""
     with TemporaryDirectory(prefix="wamkit-") as folder:
         if inputs.encoders.name != TINY:
             random_vae("cpu").save_pretrained(Path(folder, "vae"))
@@ -40,7 +40,7 @@ def random_codec(inputs: Inputs, device: torch.device) -> VideoEncoder:
 
 
 def write_encoders(folder: Path) -> None:
-    """For `prepare.encoders`."""
+    """Writes a random VAE and a very small text encoder to `folder`, which `prepare.encoders` can then name."""
     from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
 
     random_vae("cpu").save_pretrained(folder / "vae")
@@ -51,21 +51,20 @@ def write_encoders(folder: Path) -> None:
 
 
 def vae_flops(inputs: Inputs, frames: int) -> int:
-    """Of encoding one video of that many frames. The tiny codec multiplies no matrices."""
+    """Returns the arithmetic of encoding one video of `frames` frames. The tiny codec multiplies no matrices."""
     if inputs.encoders.name == TINY:
         return 0
-    from wamkit.data_prep.encoders import wan
+    from wamkit.data_prep.encoders import wan_frames
 
-    meta = torch.device("meta")
-    with patch.object(wan.AutoencoderKLWan, "from_pretrained", return_value=random_vae("meta")):
-        codec = wan.WanCodec(Path(), meta)
+    vae = random_vae("meta").requires_grad_(False)
+    wan_frames.lay_out(vae.encoder)
     with FlopCounterMode(display=False) as counter:
-        codec.encode(torch.empty(1, 3, frames, *inputs.image_size, dtype=torch.uint8, device=meta))
+        wan_frames.encode(vae, torch.empty(1, 3, frames, *inputs.image_size, dtype=torch.uint8, device="meta"))
     return counter.get_total_flops()
 
 
 def random_vae(device: str, decoder_width: int = 8) -> Any:
-    """Wan2.2's VAE on that device. The real decoder, which no benchmark runs, has width 256."""
+    """Returns Wan2.2's VAE with random weights. No benchmark runs its decoder, whose real width is 256."""
     from diffusers import AutoencoderKLWan
 
     with torch.device(device), torch.random.fork_rng(devices=[]):

@@ -1,4 +1,4 @@
-"""How fast the loader delivers batches, noise included, from your shards or from made-up ones of a preset's sizes."""
+"""Measures how fast the loader delivers batches, noise included, from your shards or from made-up ones."""
 
 import argparse
 import tempfile
@@ -12,21 +12,22 @@ from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import validate
 from wamkit.configs.model import Architecture
-from wamkit.pipeline.bench.measure import Figures, spread
+from wamkit.pipeline.bench.measure import Figures, summarize_ms
 from wamkit.pipeline.bench.relay import delayed_s3
 from wamkit.pipeline.bench.shapes import add_settings, read_settings
-from wamkit.pipeline.bench.stored import add_place, new_folder
+from wamkit.pipeline.bench.stored import add_location, temporary_folder
 from wamkit.pipeline.bench.synthetic_shards import make_shards
 from wamkit.pipeline.data.batches import training_batches
 from wamkit.pipeline.data.dataset import TrainingData
 
-WARM_UP = 1.0  # seconds, in which the prefetched batches are used up
+WARM_UP_SECONDS = 1.0  # The prefetched batches are used up in this time.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds this benchmark's options to `parser`."""
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--shards", metavar="URL", help="read these shards, rather than made-up ones")
-    add_place(where)
+    add_location(where)
     add_settings(parser)
     for name, default, meaning in (
         ("windows", 280_000, "in the made-up index"),
@@ -41,14 +42,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Figures:
+    """Returns the loader's rate, the time to its first batch, and its memory."""
     if min(args.windows, args.instructions, args.batch, args.seconds) <= 0:
         raise UserError("--windows, --instructions, --batch and --seconds must be above 0")
-    if args.latency_ms and not (args.workers and (args.shards or args.at or "").startswith("s3://")):
+    is_on_s3 = (args.shards or args.at or "").startswith("s3://")
+    if args.latency_ms and not (args.workers and is_on_s3):
         raise UserError("--latency-ms needs an s3:// URL and at least one worker")
     with ExitStack() as stack:
-        # A new cache folder too, so that the first batch waits for the index as on a new node.
+        # The cache folder is new too, so that the first batch waits for the index as on a new node.
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="wamkit-"))
-        url = args.shards or stack.enter_context(new_folder(args.at))
+        url = args.shards or stack.enter_context(temporary_folder(args.at))
         values = {"shards": url, "workers": args.workers, "concurrency": args.concurrency, "cache_dir": scratch}
         settings = validate(DataSettings, values)
         if not args.shards:
@@ -60,13 +63,15 @@ def run(args: argparse.Namespace) -> Figures:
 
 
 def _measure(settings: DataSettings, size: int, seconds: float) -> Figures:
-    numbers = [range(start, start + size) for start in range(0, int(20_000 * (seconds + WARM_UP)) + 2 * size, size)]
-    began = time.perf_counter()
+    samples = int(20_000 * (seconds + WARM_UP_SECONDS)) + 2 * size  # This is more than a loader delivers in that time.
+    numbers = [range(start, start + size) for start in range(0, samples, size)]
+    start_time = time.perf_counter()
     dataset = TrainingData(settings, seed=0)
     with closing(training_batches(dataset, dataset.scaling(), Architecture(), 0, numbers, pin=False)) as batches:
         next(batches)
-        first, memory = time.perf_counter(), _resident()
-        while time.perf_counter() < first + WARM_UP:
+        first = time.perf_counter()
+        memory = _resident_bytes()
+        while time.perf_counter() < first + WARM_UP_SECONDS:
             next(batches)
         times = [time.perf_counter()]
         for _ in batches:
@@ -74,18 +79,18 @@ def _measure(settings: DataSettings, size: int, seconds: float) -> Figures:
             if times[-1] - times[0] >= seconds:
                 break
             if len(times) % 64 == 0:
-                memory = max(memory, _resident())
-        memory = max(memory, _resident())
+                memory = max(memory, _resident_bytes())
+        memory = max(memory, _resident_bytes())
     return {
         "windows": dataset.epoch_size,
-        "first_batch_seconds": round(first - began, 2),
+        "first_batch_seconds": round(first - start_time, 2),
         "windows_per_second": round(size * (len(times) - 1) / (times[-1] - times[0])),
-        "batch_ms": spread(np.diff(times)),
+        "batch_ms": summarize_ms(np.diff(times)),
         "resident_gb": round(memory / 1e9, 2),
     }
 
 
-def _resident() -> int:
-    """Of this process and its workers. Pages that they share are counted for each."""
+def _resident_bytes() -> int:
+    """Returns the memory of this process and its workers. Pages that they share are counted for each."""
     this = psutil.Process()
     return sum(process.memory_info().rss for process in [this, *this.children()])

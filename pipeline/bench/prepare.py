@@ -1,4 +1,4 @@
-"""Prepares made-up 512×512 AV1: beside PyAV alone, and at ten times the episodes."""
+"""Times `wam prepare` on made-up 512×512 AV1 video, beside PyAV's decoding alone, and at ten times the episodes."""
 
 import argparse
 import multiprocessing
@@ -27,21 +27,22 @@ from wamkit.pipeline.bench.measure import (
     add_repeats,
     add_trace,
     device_name,
-    peaks,
+    peak_memory,
     positive,
     rounded,
-    seconds_of,
-    spread,
+    summarize_ms,
+    time_call,
     write_trace,
 )
 from wamkit.pipeline.bench.shapes import add_settings, read_settings
 from wamkit.pipeline.bench.synthetic_video import write_dataset, write_video
 from wamkit.pipeline.runtime.device import choose_device
 
-CAMERAS = ("front", "wrist")  # for settings that name none
+CAMERAS = ("front", "wrist")  # These are used if the settings name no cameras.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds this benchmark's options to `parser`."""
     add_settings(parser, "tiny")
     parser.add_argument("--episodes", type=positive, default=16, help="of the smaller dataset (default: 16)")
     parser.add_argument("--frames", type=positive, default=160, help="in an episode (default: 160, as in LIBERO)")
@@ -52,16 +53,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Figures:
-    words = [f"prepare.tile_{side}={args.tile}" for side in ("height", "width") if args.tile]
-    settings, windows = read_settings(args, *words)[0], args.episodes * args.frames
+    """Returns the rate of preparing, and how its time and memory grow with ten times the episodes."""
+    overrides = [f"prepare.tile_{side}={args.tile}" for side in ("height", "width") if args.tile]
+    settings, _ = read_settings(args, *overrides)
+    windows = args.episodes * args.frames
     if args.tile and settings.prepare.tiles:
         raise UserError(f"{args.config} gives each camera's size in prepare.tiles; leave out --tile")
     with TemporaryDirectory(prefix="wamkit-bench-") as name:
         folder = Path(name)
         if settings.prepare.encoders != TINY:
             write_encoders(folder / "encoders")
-            settings = read_settings(args, *words, f"prepare.encoders={folder / 'encoders'}")[0]
-        for seed, camera in enumerate([tile.camera for tile in settings.prepare.tiles or ()] or CAMERAS):
+            settings = read_settings(args, *overrides, f"prepare.encoders={folder / 'encoders'}")[0]
+        cameras = [tile.camera for tile in settings.prepare.tiles] if settings.prepare.tiles else CAMERAS
+        for seed, camera in enumerate(cameras):
             write_video(folder / f"{camera}.mp4", args.frames, seed)
         source = write_dataset(folder, args.episodes, args.frames)
         figures = {"windows": windows} | _in_new_process(source, windows, settings, args.repeats, args.trace)
@@ -74,13 +78,14 @@ def run(args: argparse.Namespace) -> Figures:
 
 
 def _in_new_process(source: Path, windows: int, settings: Settings, repeats: int, trace: Path | None) -> Figures:
-    """Peak memory is a process's own. What libraries print in it goes to stderr."""
+    """Measures in a new process, since peak memory is a process's own. What libraries print there goes to stderr."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.dup2, (2, 1)) as pool:
         return pool.submit(_measure, source, windows, settings, repeats, trace).result()
 
 
 def _measure(source: Path, windows: int, settings: Settings, repeats: int, trace: Path | None) -> Figures:
-    device, out = choose_device(settings.launch.device), source.with_name("shards")
+    device = choose_device(settings.launch.device)
+    out = source.with_name("shards")
 
     def prepare() -> None:
         plan = steps.checked_plan([str(source)], str(out), settings.prepare)
@@ -88,23 +93,29 @@ def _measure(source: Path, windows: int, settings: Settings, repeats: int, trace
         steps.finish(plan)
 
     def timed() -> float:
-        seconds = seconds_of(prepare, device)
+        seconds = time_call(prepare, device)
         shutil.rmtree(out)
         return seconds
 
-    inputs, first = steps.check([str(source)], str(out), settings.prepare), timed()
-    memory = peaks(device)
+    inputs = steps.check([str(source)], str(out), settings.prepare)
+    first = timed()
+    memory = peak_memory(device)
     figures: Figures = {"first_call_s": round(first, 3), "peak_mb": round(1e9 * memory["peak_host_memory_gb"] / 2**20)}
     figures |= memory
     if not repeats:
         return figures
-    turns = [(seconds_of(partial(_pyav_alone, source, inputs), device), timed()) for _ in range(repeats)]
-    pyav, ours = (median(kind) for kind in zip(*turns, strict=True))
+    pyav_seconds = []
+    our_seconds = []
+    for _ in range(repeats):  # The two alternate, so that both meet the same load on the machine.
+        pyav_seconds.append(time_call(partial(_pyav_alone, source, inputs), device))
+        our_seconds.append(timed())
+    pyav = median(pyav_seconds)
+    ours = median(our_seconds)
     figures |= {
         "device": device_name(device),
-        "ms": spread([seconds for _, seconds in turns]),
+        "ms": summarize_ms(our_seconds),
         "windows_per_second": rounded(windows / ours),
-        "pyav_frames_per_second": round(windows / pyav),  # a frame is one of each camera
+        "pyav_frames_per_second": round(windows / pyav),  # A frame counts once for all cameras.
         "share_of_pyav": round(pyav / ours, 2),
     }
     if inputs.encoders.name != TINY:
@@ -117,7 +128,7 @@ def _measure(source: Path, windows: int, settings: Settings, repeats: int, trace
 
 
 def _pyav_alone(source: Path, inputs: Inputs) -> None:
-    """A file of each camera at once, with a scaler that is kept: faster than FFmpeg's own threads and `to_ndarray`."""
+    """Decodes a file of each camera at once and keeps the scaler, which beats FFmpeg's threads and `to_ndarray`."""
     files = [(path, tile) for tile in inputs.tiles for path in (source / tile.camera).iterdir()]
     threads = max(1, (os.cpu_count() or 1) // len(inputs.tiles))
     with ThreadPoolExecutor(len(inputs.tiles)) as pool:

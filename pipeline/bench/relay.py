@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from socketserver import BaseRequestHandler, ThreadingTCPServer
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from wamkit.configs.errors import UserError
@@ -17,7 +16,7 @@ ENDPOINT = "AWS_ENDPOINT_URL"
 
 @contextmanager
 def relay(endpoint: str, hold: Callable[[bytes], None]) -> Iterator[str]:
-    """An address that leads to `endpoint`. Each piece of a request goes on once `hold` has returned."""
+    """Yields an address that leads to `endpoint`. Each piece of a request is passed on once `hold` has returned."""
     target = urlsplit(endpoint)
 
     class Handler(BaseRequestHandler):
@@ -26,10 +25,11 @@ def relay(endpoint: str, hold: Callable[[bytes], None]) -> Iterator[str]:
                 threading.Thread(target=_copy, args=(self.request, upstream, hold), daemon=True).start()
                 _copy(upstream, self.request, lambda _: None)
 
-    class Server(ThreadingTCPServer):
-        daemon_threads, request_queue_size = True, 512
+    class RelayServer(ThreadingTCPServer):
+        daemon_threads = True
+        request_queue_size = 512
 
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with RelayServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_address[1]}"
@@ -39,12 +39,16 @@ def relay(endpoint: str, hold: Callable[[bytes], None]) -> Iterator[str]:
 
 @contextmanager
 def delayed_s3(seconds: float) -> Iterator[None]:
-    """For processes that are started in the block."""
+    """Adds `seconds` to each S3 request of the processes that are started in the block."""
     endpoint = os.environ.get(ENDPOINT, "")
     if urlsplit(endpoint).scheme != "http":
         raise UserError(f"latency can be added only to an S3 server that {ENDPOINT} names as http://HOST:PORT")
-    with relay(endpoint, lambda _: time.sleep(seconds)) as address, patch.dict(os.environ, {ENDPOINT: address}):
-        yield
+    with relay(endpoint, lambda _: time.sleep(seconds)) as address:
+        os.environ[ENDPOINT] = address
+        try:
+            yield
+        finally:
+            os.environ[ENDPOINT] = endpoint
 
 
 def _copy(source: socket.socket, sink: socket.socket, hold: Callable[[bytes], None]) -> None:

@@ -1,4 +1,4 @@
-"""What `wam serve` adds to `Policy.act`, with client and server in separate processes."""
+"""Measures the time that `wam serve` adds to `Policy.act`, with client and server in separate processes."""
 
 import argparse
 import time
@@ -13,17 +13,28 @@ import numpy as np
 from wamkit.configs.load import load_settings, parse_overrides
 from wamkit.configs.model import SIZES
 from wamkit.configs.serve import ServeSettings
-from wamkit.pipeline.bench.measure import Figures, device_name, fitting, forget_peaks, peaks, positive, rounded, spread
+from wamkit.pipeline.bench.measure import (
+    Figures,
+    device_name,
+    peak_memory,
+    positive,
+    reset_peak_memory,
+    rounded,
+    suggest_smaller_batch,
+    summarize_ms,
+)
 from wamkit.pipeline.bench.shapes import add_settings, random_observation, random_policy, read_settings, refuse_settings
 from wamkit.pipeline.inference.client import RemotePolicy
-from wamkit.pipeline.inference.policy import Observation, Policy, PreparedObservation
+from wamkit.pipeline.inference.observation import Observation, PreparedObservation
+from wamkit.pipeline.inference.policy import Policy
 from wamkit.pipeline.inference.server import Server
 from wamkit.pipeline.runtime.device import choose_device
 
-WARM_UP = 10
+WARM_UP_REQUESTS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds this benchmark's options to `parser`."""
     add_settings(parser)
     parser.add_argument("--requests", type=positive, default=300, metavar="N", help="to time (default: 300)")
     parser.add_argument(
@@ -31,44 +42,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-@fitting
+@suggest_smaller_batch
 def run(args: argparse.Namespace) -> Figures:
+    """Returns the times of a round trip, of the policy within it, and of their difference."""
     tiny = load_settings("tiny").model
-    small = [f"model.{name}={getattr(tiny, name)}" for name in SIZES]
-    small += ["prepare.encoders=tiny", "train.precision=fp32", "launch.device=cpu"]
-    settings, spec = read_settings(args, *([] if args.real_size else small))
+    tiny_overrides = [f"model.{name}={getattr(tiny, name)}" for name in SIZES]
+    tiny_overrides += ["prepare.encoders=tiny", "train.precision=fp32", "launch.device=cpu"]
+    settings, spec = read_settings(args, *([] if args.real_size else tiny_overrides))
     if not args.real_size:
-        replaced = parse_overrides([word for word in small if word not in args.overrides])
+        replaced = parse_overrides([word for word in tiny_overrides if word not in args.overrides])
         refuse_settings(args, tuple(replaced), "without --real-size, a tiny float32 model runs on a CPU")
     device = choose_device(settings.launch.device)
     policy = random_policy(settings, spec, device)
-    acting, (images, state, prompt, _) = _time_acting(policy), random_observation(spec)
-    forget_peaks(device)
+    act_seconds = _time_acting(policy)
+    images, state, prompt, _ = random_observation(spec)
+    reset_peak_memory(device)
     server = Server(spec, ServeSettings(port=0, max_batch=1))
     with server.running(policy), ProcessPoolExecutor(1, get_context("spawn")) as client:
         message = {"images": images, "state": state, "prompt": prompt}
-        trips = np.array(client.submit(_round_trips, server.url, message, WARM_UP + args.requests).result()[WARM_UP:])
-    model = np.array(acting[-args.requests :])
+        trip_seconds = client.submit(_round_trips, server.url, message, WARM_UP_REQUESTS + args.requests).result()
+    trips = np.array(trip_seconds[-args.requests :])
+    model = np.array(act_seconds[-args.requests :])
     return {
         "device": device_name(device),
         "requests": args.requests,
-        "round_trip_ms": spread(trips),
-        "policy_ms": spread(model),
-        "added_ms": spread(trips - model),
+        "round_trip_ms": summarize_ms(trips),
+        "policy_ms": summarize_ms(model),
+        "added_ms": summarize_ms(trips - model),
         "share_of_floor": rounded(float(np.median(model) / np.median(trips))),
-    } | peaks(device)
+    } | peak_memory(device)
 
 
 def _time_acting(policy: Policy) -> list[float]:
-    """Notes each time from `prepare` to the end of `run`, which is `act`, so that its jitter can be left out."""
-    prepare, finish, seconds = policy.prepare, policy.run, []
+    """Returns a list that gets each request's time in the policy, so that the policy's jitter can be left out."""
+    prepare = policy.prepare
+    run_batch = policy.run
+    seconds = []
 
     def timed_prepare(observation: Observation) -> PreparedObservation:
         seconds.append(time.perf_counter())
         return prepare(observation)
 
     def timed_run(requests: Sequence[PreparedObservation]) -> np.ndarray:
-        actions = finish(requests)
+        actions = run_batch(requests)
         seconds[-1] = time.perf_counter() - seconds[-1]
         return actions
 

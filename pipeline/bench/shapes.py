@@ -1,4 +1,4 @@
-"""Models of a preset's size with random weights, for benchmarks that need no data."""
+"""Builds models of a preset's size with random weights, for the benchmarks, which need no data."""
 
 import argparse
 import gc
@@ -22,32 +22,36 @@ from wamkit.pipeline.runtime.plan import assumed_inputs
 
 
 def add_settings(parser: argparse.ArgumentParser, default: str = "libero") -> None:
+    """Adds `--config` and `key=value` overrides to `parser`."""
     parser.add_argument("--config", default=default, metavar="NAME|FILE", help=f"the sizes (default: {default})")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
 
 
 def add_batch(parser: argparse.ArgumentParser, default: int | None = None) -> None:
+    """Adds the `--batch` option to `parser`."""
     meaning = f"samples at once (default: {default or 'the largest micro-batch that the settings allow'})"
     parser.add_argument("--batch", type=positive, default=default, metavar="N", help=meaning)
 
 
-def read_settings(args: argparse.Namespace, *more: str) -> tuple[Settings, ModelSpec]:
-    settings = load_settings(args.config, [*args.overrides, *more])
+def read_settings(args: argparse.Namespace, *overrides: str) -> tuple[Settings, ModelSpec]:
+    """Returns the settings in `args` with further `overrides`, and the description of a model of those sizes."""
+    settings = load_settings(args.config, [*args.overrides, *overrides])
     return settings, ModelSpec.unscaled(settings.model.architecture, assumed_inputs(settings))
 
 
-def refuse_settings(args: argparse.Namespace, starts: tuple[str, ...], reason: str) -> None:
-    """Those that a benchmark would drop, so that no figure stands under a setting that it was not taken with."""
-    if dropped := [key for key in parse_overrides(args.overrides) if key.startswith(starts)]:
+def refuse_settings(args: argparse.Namespace, prefixes: tuple[str, ...], reason: str) -> None:
+    """Refuses overrides that begin with `prefixes`, so that no figure stands under a setting that had no effect."""
+    if dropped := [key for key in parse_overrides(args.overrides) if key.startswith(prefixes)]:
         raise UserError(f"{dropped[0]} would have no effect: {reason}")
 
 
-def training_batch(asked: int | None, train: TrainSettings) -> int:
-    return asked or train.micro_batch or min(train.max_micro_batch, train.global_batch)
+def training_batch(requested: int | None, train: TrainSettings) -> int:
+    """Returns the `requested` batch size, or else the largest micro-batch that `train` allows."""
+    return requested or train.micro_batch or min(train.max_micro_batch, train.global_batch)
 
 
-def _filled(model: WorldActionModel, device: torch.device) -> WorldActionModel:
-    """Every precision gets the same weights, so that results differ by their arithmetic alone."""
+def _with_random_weights(model: WorldActionModel, device: torch.device) -> WorldActionModel:
+    """Fills `model` with the same weights in every precision, so that results differ by their arithmetic alone."""
     # An earlier case's model must leave the device, and its compiled variants must not use up the limit on them.
     torch.compiler.reset()
     gc.collect()
@@ -62,23 +66,28 @@ def _filled(model: WorldActionModel, device: torch.device) -> WorldActionModel:
 
 
 def random_training_model(settings: Settings, spec: ModelSpec, device: torch.device) -> WorldActionModel:
-    model = _filled(build_model(settings, spec, device), device)
+    """Returns a model with random weights, set up and compiled as training would."""
+    model = _with_random_weights(build_model(settings, spec, device), device)
     if settings.compiles_on(device.type):
         compile_blocks(model)
     return model
 
 
 def random_policy(settings: Settings, spec: ModelSpec, device: torch.device) -> Policy:
-    """`train.precision`, `train.compile` and `train.attention` stand for a policy's own options."""
-    if fp8 := settings.train.precision == "fp8":
+    """Returns a random policy, whose options are `train.precision`, `train.compile` and `train.attention`."""
+    fp8 = settings.train.precision == "fp8"
+    if fp8:
         require_acting_fp8("train.precision=fp8", device)
-    model = _filled(WorldActionModel.on_meta(spec).to(DTYPES[settings.train.weights]), device)
-    video, text = random_codec(spec.inputs, device), RandomText(spec.inputs)
+    model = _with_random_weights(WorldActionModel.on_meta(spec).to(DTYPES[settings.train.weights]), device)
+    video = random_codec(spec.inputs, device)
+    text = RandomText(spec.inputs)
     compiled = settings.compiles_on(device.type)
     return Policy(spec, model, video, text, compile=compiled, fp8=fp8, attention=settings.train.attention)
 
 
 def random_observation(spec: ModelSpec, number: int = 0) -> Observation:
-    generator, inputs = np.random.default_rng(number), spec.inputs
+    """Returns a random observation for the model of `spec`. Each `number` has its own instruction and seed."""
+    generator = np.random.default_rng(number)
+    inputs = spec.inputs
     images = {tile.camera: generator.integers(0, 256, (tile.height, tile.width, 3), np.uint8) for tile in inputs.tiles}
     return Observation(images, generator.uniform(-1, 1, inputs.state_dim), f"open drawer {number}", number)

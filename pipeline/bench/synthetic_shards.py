@@ -1,5 +1,6 @@
-"""A shard set of any size for benchmarks: random records, and an index that names them many times."""
+"""Writes a synthetic shard set of any size: a few random records, and an index that names them many times."""
 
+import math
 from contextlib import closing
 
 import numpy as np
@@ -11,16 +12,19 @@ from wamkit.data_prep.shards.layout import MANIFEST, index_path, version_path
 from wamkit.data_prep.shards.staging import StagingArea
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 
-PARTS, PART_WINDOWS = 8, 256  # what is really stored: at LIBERO's sizes, 120 MB of windows
-STORED_TEXTS = 256  # and 80 MB of text
+# Only this much is really stored. At LIBERO's sizes, it is 120 MB of windows and 80 MB of text.
+PARTS = 8
+PART_WINDOWS = 256
+STORED_TEXTS = 256
 EPISODE_WINDOWS = 256
 
 
 def make_shards(url: str, inputs: Inputs, windows: int, instructions: int) -> None:
-    """Window i has instruction i modulo `instructions`."""
-    _store(url, inputs, min(instructions, STORED_TEXTS))
+    """Writes a shard set of `windows` windows to `url`. Window i has instruction i modulo `instructions`."""
+    _write_records(url, inputs, min(instructions, STORED_TEXTS))
     stored = shards.ShardSet(url)
-    index, episodes = stored.index(0), -(-windows // EPISODE_WINDOWS)
+    index = stored.index(0)
+    episodes = math.ceil(windows / EPISODE_WINDOWS)
     with closing(StagingArea(url, "commit")) as stage:
         with (stage.folder / "windows.bin").open("wb") as file:
             for start in range(0, windows, 1 << 18):
@@ -45,8 +49,9 @@ def make_shards(url: str, inputs: Inputs, windows: int, instructions: int) -> No
             stage.publish_manifest(path, "shards", manifest.model_dump())
 
 
-def _store(url: str, inputs: Inputs, texts: int) -> None:
-    sizes, tiles = inputs.model_dump(include={"action_dim", "state_dim"}), (True,) * len(inputs.tiles)
+def _write_records(url: str, inputs: Inputs, texts: int) -> None:
+    sizes = inputs.model_dump(include={"action_dim", "state_dim"})
+    tiles = (True,) * len(inputs.tiles)
     source = shards.Source(name="made-up", fingerprint="", tiles=tiles, window_parts=PARTS, text_parts=1, **sizes)
     generator = torch.Generator().manual_seed(0)
 
@@ -57,10 +62,12 @@ def _store(url: str, inputs: Inputs, texts: int) -> None:
     with shards.TextWriter(url, source, 0) as text:
         for number in range(texts):
             text.add(f"instruction {number}", random(min(PROMPT_TOKENS, inputs.text_len), inputs.text_dim).bfloat16())
-        text.close()()
+        publish = text.close()
+        publish()
     for number in range(PARTS):
         with shards.WindowWriter(url, source, number) as part:
-            actions, state = random(PART_WINDOWS + HORIZON, inputs.action_dim), random(PART_WINDOWS, inputs.state_dim)
+            actions = random(PART_WINDOWS + HORIZON, inputs.action_dim)
+            state = random(PART_WINDOWS, inputs.state_dim)
             part.begin(shards.EpisodeRecord(number, str(number), "task"), PART_WINDOWS, actions.numpy(), state.numpy())
             for frame in range(PART_WINDOWS):
                 tensors = {
@@ -71,5 +78,6 @@ def _store(url: str, inputs: Inputs, texts: int) -> None:
                     "state": state[frame],
                 }
                 part.add(frame, "instruction 0", 0, tensors)
-            part.close()()
+            publish = part.close()
+            publish()
     shards.commit(url, inputs, [source])

@@ -1,4 +1,4 @@
-"""A made-up LeRobot dataset of 512×512 AV1, as LIBERO's is."""
+"""Writes a synthetic LeRobot dataset whose videos are 512×512 AV1, as LIBERO's are."""
 
 import json
 import os
@@ -10,13 +10,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-SIDE, FPS = 512, 20
+SIDE = 512
+FPS = 20
 
 
 def write_video(path: Path, frames: int, seed: int) -> None:
-    """A pan over a texture with detail at every scale, encoded as LeRobot encodes."""
+    """Writes to `path` a pan over a random texture with detail at every scale, encoded as LeRobot encodes."""
     os.environ.setdefault("SVT_LOG", "1")
-    random, size = np.random.default_rng(seed), (SIDE + frames, SIDE + frames)
+    random = np.random.default_rng(seed)
+    size = (SIDE + frames, SIDE + frames)
     layers = [Image.fromarray(random.integers(0, 256, (n, n, 3), np.uint8)).resize(size) for n in (4, 16, 64, 256)]
     scene = np.average(np.array(layers), 0, [8, 4, 2, 1]).astype(np.uint8)
     with av.open(str(path), "w") as container:
@@ -30,16 +32,16 @@ def write_video(path: Path, frames: int, seed: int) -> None:
 
 
 def write_dataset(folder: Path, episodes: int, frames: int) -> Path:
-    """Every episode is the videos in `folder`, one for each camera."""
+    """Writes a dataset inside `folder`, and returns its path. Every episode has the videos that lie in `folder`."""
     cameras = sorted(video.stem for video in folder.glob("*.mp4"))
     root = folder / f"episodes-{episodes}"
     for name in ("meta", "data", *cameras):
         (root / name).mkdir(parents=True)
-    features = {name: {"dtype": "video"} for name in cameras} | {n: {"dtype": "float32"} for n in ("action", "state")}
+    features = {camera: {"dtype": "video"} for camera in cameras}
+    features |= {"action": {"dtype": "float32"}, "state": {"dtype": "float32"}}
     paths = {"data_path": "data/{episode_index}.parquet", "video_path": "{video_key}/{episode_index}.mp4"}
-    (root / "meta/info.json").write_text(
-        json.dumps({"codebase_version": "v2.1", "fps": FPS, "features": features} | paths)
-    )
+    info = {"codebase_version": "v2.1", "fps": FPS, "features": features, **paths}
+    (root / "meta/info.json").write_text(json.dumps(info))
     lines = [json.dumps({"episode_index": n, "length": frames, "tasks": [f"task {n % 10}"]}) for n in range(episodes)]
     (root / "meta/episodes.jsonl").write_text("\n".join(lines))
     for number in range(episodes):

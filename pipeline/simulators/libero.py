@@ -99,6 +99,7 @@ class LiberoSimulator(Simulator):
         self._initial_states = suite.get_task_init_states(number)
         self._bddl_file = suite.get_task_bddl_file_path(number)
         self._seed = seed
+        self._random_state: Any
         self._create_env()
 
     @override

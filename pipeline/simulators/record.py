@@ -221,8 +221,8 @@ def _feature(key: str, values: np.ndarray) -> dict[str, Any]:
         names = {"observation.state": metaworld.STATE_NAMES, "action": metaworld.ACTION_NAMES}.get(key)
         return {"dtype": values.dtype.name, "shape": [values[0].size], "names": names}
     video = {"height": IMAGE_SIZE, "width": IMAGE_SIZE, "channels": 3, "fps": FPS, "is_depth_map": False}
-    video |= {"codec": "h264", "pix_fmt": PIXEL_FORMAT}
-    video_info = {f"video.{name}": value for name, value in video.items()}
+    encoding = {"codec": "h264", "pix_fmt": PIXEL_FORMAT}
+    video_info = {f"video.{name}": value for name, value in (video | encoding).items()}
     return {
         "dtype": "video",
         "shape": [IMAGE_SIZE, IMAGE_SIZE, 3],

@@ -23,7 +23,7 @@ from wamkit.configs.study import load_study
 from wamkit.configs.system import storage
 from wamkit.launchers.cli import main
 from wamkit.pipeline.study.folder import StudyFolder
-from wamkit.pipeline.study.plan import plan_study, read_plan
+from wamkit.pipeline.study.plan import plan_study, read_plan, write_plan
 from wamkit.pipeline.study.report import write_report
 from wamkit.pipeline.study.scores import Score, difference, score_of
 from wamkit.pipeline.training.resume import plan_session
@@ -109,6 +109,31 @@ def test_a_study_goes_on_as_it_began_after_its_preset_has_changed(tmp_path, smal
     settings = folder.settings(run, "shards")
     assert (settings.data.protocol, settings.model.round_times) == ("default", False)
     assert folder.plan.options(folder.runs[run][0])["protocol"] == "paper-like"
+
+
+@pytest.mark.parametrize("place", ["settings", "split", "override"])
+def test_a_stored_study_with_a_renamed_key_goes_on(tmp_path, small_shards, place):
+    out, key = tmp_path / "out", "data.zero_pad_actions"
+    study = small_study(tmp_path, splits={"full": {"data": {"zero_pad_actions": [0]}} if place == "split" else None})
+    plan = plan_study(load_study(study), [f"{key}=[0]"] if place == "override" else [])
+    if place == "settings":
+        plan.study.settings[key] = [0]
+    write_plan(str(out), plan)
+    (out / "study.json").write_text((out / "study.json").read_text().replace("zero_pad_actions", "delta_actions"))
+    assert "delta_actions" in (out / "study.json").read_text()
+    assert read_plan(str(out)) == plan
+    assert main(["study", str(out / "study.json"), str(small_shards), f"--out={out}", "--only=prepare,report"]) == 0
+    folder = StudyFolder(str(out), read_plan(str(out)))
+    assert [folder.settings(run, "shards").data.zero_pad_actions for run in folder.runs] == [(0,)]
+
+
+def test_a_report_imports_no_benchmark_that_the_study_names(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "named_benchmark.py").write_text("raise RuntimeError('it was imported')")
+    study = load_study(small_study(tmp_path, eval={"benchmark": "named_benchmark:Mine"}))
+    write_plan(str(tmp_path / "out"), plan_study(study, []))
+    assert main(["study", f"--out={tmp_path / 'out'}", "--only=report"]) == 0
+    assert "not yet" in (tmp_path / "out/report.html").read_text()
 
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path, capsys):

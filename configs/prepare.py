@@ -27,8 +27,9 @@ class SourceSettings(Frozen):
     )
     reader: Text | None = Field(
         default=None,
-        description="The reader of the source's format: a registered name, or `module:Name` for a class of your own "
-        "(docs/extending.md). If it is unset, the format is recognised from the source's files.",
+        description="The reader of the source's format: `lerobot`, `hdf5`, `clips`, another registered name, or "
+        "`module:Name` for a class of your own (docs/extending.md). If it is unset, the format is recognised from "
+        "the source's files.",
     )
     cameras: CommaList[str] | None = Field(
         default=None,

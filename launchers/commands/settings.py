@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> None:
             raise UserError(f"`wam settings` takes each of {', '.join(_TOPICS)} alone, with no --config or other words")
         _print_topic(prefixes[0])
     elif shows_values:
-        _print_values(_keys_under(prefixes), load_settings(args.config or DEFAULT_CONFIG, overrides))
+        config = DEFAULT_CONFIG if args.config is None else args.config
+        _print_values(_keys_under(prefixes), load_settings(config, overrides))
     else:
         keys = _keys_under(prefixes)
         print(_wrap(reference.ABOUT_DEFAULTS), end="\n\n")

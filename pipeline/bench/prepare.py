@@ -54,11 +54,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Figures:
     """Returns the rate of preparing, and how its time and memory grow with ten times the episodes."""
-    overrides = [f"prepare.tile_{side}={args.tile}" for side in ("height", "width") if args.tile]
+    if args.tile and read_settings(args)[0].prepare.tiles:
+        raise UserError(f"{args.config} gives each camera's size in prepare.tiles; leave out --tile")
+    overrides = [f"prepare.tile_height={args.tile}", f"prepare.tile_width={args.tile}"] if args.tile else []
     settings, _ = read_settings(args, *overrides)
     windows = args.episodes * args.frames
-    if args.tile and settings.prepare.tiles:
-        raise UserError(f"{args.config} gives each camera's size in prepare.tiles; leave out --tile")
     with TemporaryDirectory(prefix="wamkit-bench-") as name:
         folder = Path(name)
         if settings.prepare.encoders != TINY:

@@ -9,6 +9,8 @@ CLUSTER =
 ARGS =
 REPO =
 FASTWAM =
+# /dev/null takes the newest releases that pyproject.toml allows.
+CONSTRAINTS = constraints.txt
 MODEL = $(if $(DATA),$(error give MODEL=FOLDER, as `make train` printed it),runs/$(basename $(notdir $(CONFIG)))/model)
 BENCHMARK = metaworld
 OUT = $(MODEL)-$(BENCHMARK)
@@ -32,7 +34,7 @@ OLDEST = torch==2.11.0 transformers==5.17.0 huggingface-hub==1.33.0
 PYTHON312 =
 DRY_PYTEST = WAM_DRY_RUN_VENV="$(abspath $(DRY))" $(DRY)/bin/python -m pytest -n 2 --dist loadfile
 
-.PHONY: train preprocess eval publish test test-slow lint gpu-check gpu-dry-run
+.PHONY: train preprocess eval publish test test-slow lint hooks gpu-check gpu-dry-run
 
 train: $(VENV)/.installed
 	$(BIN)/wam run $(SETTINGS) $(call quote,$(DATA)) $(ARGS)
@@ -65,6 +67,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	PYTHONPATH=.typing $(BIN)/lint-imports
 
+hooks: $(VENV)/.installed-dev
+	$(BIN)/pre-commit install --hook-type pre-commit --hook-type pre-push
+
 gpu-check: $(if $(filter $(BIN)/python,$(RUN)),$(VENV)/.installed-dev)
 	$(RUN) scripts/gpu_check.py $(if $(FASTWAM),--fastwam $(call quote,$(FASTWAM))) $(ARGS)
 
@@ -86,14 +91,14 @@ $(DRY)/.installed: pyproject.toml constraints.txt
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	@# DeepSpeed's build looks for torch.
-	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e .
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) torch
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e .
 	@touch $@
 
 $(VENV)/.installed-metaworld $(VENV)/.installed-libero: $(VENV)/.installed-%: $(VENV)/.installed
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[$*]'
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e '.[$*]'
 	@touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,metaworld]'
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e '.[dev,metaworld]'
 	@touch $@

@@ -2,17 +2,13 @@
 
 import argparse
 import importlib
-import logging
-import os
-import select
-import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 
-from wamkit.configs.errors import StoreUnavailable, UserError, suggest
+from wamkit.configs.errors import suggest
 from wamkit.configs.system.machine import spin_less_if_busy
-from wamkit.configs.system.signals import INTERRUPTED
+from wamkit.launchers.local.exit_status import report_errors
 
 COMMANDS = {
     "run": "prepare if needed, train and export, here or as a chain of Slurm jobs",
@@ -35,7 +31,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command and returns its exit status."""
+    """Runs the command in `argv`, or else in `sys.argv`, and returns its exit status."""
     listing = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
     top = argparse.ArgumentParser(
         prog="wam",
@@ -58,42 +54,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_arguments(parser)
     args = parser.parse_intermixed_args(words[1:])
     return report_errors(lambda: command.run(args))
-
-
-def _print_error(text: str) -> None:
-    print(f"wam: {text}", file=sys.stderr)
-
-
-def _is_error(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
-
-
-def report_errors(work: Callable[[], int | None], tell: Callable[[str], None] = _print_error) -> int:
-    """Runs `work` with logging on, and turns a user's mistake into a short message and an exit status."""
-    from botocore.exceptions import BotoCoreError  # no keys, or no way to the server
-
-    logger = logging.getLogger("wamkit")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
-    logger.setLevel(logging.INFO)
-    # Where torchao is installed diffusers imports it, and it warns of extensions that we do not use.
-    for name in ("torchao", "torch.utils._pytree"):
-        logging.getLogger(name).addFilter(_is_error)
-    try:
-        status = work() or 0
-        sys.stdout.flush()
-        return status
-    except (UserError, OSError, BotoCoreError) as error:
-        if isinstance(error, BrokenPipeError) and _has_no_reader(sys.stdout.fileno()):
-            # As after `| head`. Python flushes once more as it exits, and would complain then.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 128 + signal.SIGPIPE
-        tell(f"S3: {error}" if isinstance(error, BotoCoreError) else str(error))
-        return INTERRUPTED if isinstance(error, StoreUnavailable) else 1
-    except KeyboardInterrupt:
-        return 130
-
-
-def _has_no_reader(descriptor: int) -> bool:
-    poll = select.poll()
-    poll.register(descriptor, select.POLLERR)
-    return bool(poll.poll(0))

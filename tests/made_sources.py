@@ -14,7 +14,7 @@ from wamkit.configs.load import load_settings
 from wamkit.configs.system import storage
 from wamkit.data_prep.encoders.tiny import TinyCodec
 from wamkit.data_prep.shards import ShardSet
-from wamkit.launchers.commands.prepare import prepare
+from wamkit.launchers.workflows.preparation import prepare, prepare_share
 
 SMALL = ["prepare.tile_height=32", "prepare.tile_width=32", "launch.device=cpu"]
 CAMERA = "observation.images.front"
@@ -23,7 +23,11 @@ TOLERANCE = 8  # of 255, for lossy video; neighbouring frames differ by 37 or mo
 
 def run(sources, out, *overrides, config="tiny", share=None):
     sources = sources if isinstance(sources, list) else [sources]
-    assert prepare(list(map(str, sources)), str(out), load_settings(config, [*SMALL, *overrides]), share)
+    settings = load_settings(config, [*SMALL, *overrides])
+    if share:
+        prepare_share(list(map(str, sources)), str(out), settings, share)
+    else:
+        print(prepare(sources, out, settings).summary)
     return None if share else ShardSet(str(out))
 
 

@@ -103,9 +103,14 @@ def _rank(rendezvous, cases, index, count):
                 loop.train(settings, ranks, script)
             except UserError as error:
                 Path(f"{settings.run.dir}.error.txt").write_text(str(error))
-    return True
+
+
+def main():
+    with this_task(load_settings("tiny", ["launch.device=cpu"]).launch) as task:
+        run_processes(partial(_rank, task.rendezvous, json.loads(sys.argv[2])), int(sys.argv[1]))
 
 
 if __name__ == "__main__":
-    with this_task(load_settings("tiny", ["launch.device=cpu"]).launch) as task:
-        run_processes(partial(_rank, task.rendezvous, json.loads(sys.argv[2])), int(sys.argv[1]))
+    import ranks  # by its name, since child processes do not import the script
+
+    ranks.main()

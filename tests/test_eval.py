@@ -18,7 +18,6 @@ from wamkit.checkpoints.publish import Release, files_to_send
 from wamkit.configs.errors import UserError
 from wamkit.configs.evaluation import EvalSettings
 from wamkit.launchers.cli import main
-from wamkit.launchers.commands.eval import BENCHMARKS
 from wamkit.pipeline import Policy
 from wamkit.pipeline.evaluation.benchmark import Episode, Scene
 from wamkit.pipeline.evaluation.results import wilson
@@ -33,10 +32,9 @@ FORWARD = np.ones((32, 1))
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
     """Evaluates on the line; gives the results, or the error."""
-    monkeypatch.setitem(BENCHMARKS, "line", Line)
 
     def run(model, *words, status=0, out=tmp_path / "out"):
-        assert main(["eval", str(model), "--benchmark=line", f"--out={out}", "--workers=1", *words]) == status
+        assert main(["eval", str(model), "--benchmark=scripted:Line", f"--out={out}", "--workers=1", *words]) == status
         return capsys.readouterr().err if status else read(out)
 
     return run
@@ -73,7 +71,7 @@ def test_episodes_are_the_same_for_any_workers_parts_and_order(run, walker, tmp_
     assert [place for _, place, _ in asked] == [0, 10, 0, 10, 20] * 2
     assert len({seed for *_, seed in asked}) == len(asked)
 
-    parts = ["eval", url, "--benchmark=line", f"--out={tmp_path / 'parts'}", "--tasks=walk,run", "--workers=1"]
+    parts = ["eval", url, "--benchmark=scripted:Line", f"--out={tmp_path / 'parts'}", "--tasks=walk,run", "--workers=1"]
     assert main([*parts, "--part=1/2"]) == 0
     assert "2 of 4 episodes have not run" in run(url, *parts[3:], "--gather", status=1)
     assert main([*parts, "--part=0/2"]) == main([*parts, "--gather"]) == 0

@@ -101,9 +101,11 @@ def _rank(rendezvous, words, index, count):
 
         DeepSpeedEngine.step = measured_step
         with _QuickProducts():
-            return train(settings, ranks, threading.Event())
+            assert train(settings, ranks, threading.Event())
 
 
 if __name__ == "__main__":
+    import test_full_width  # by its name, since child processes do not import the script
+
     with this_task(load_settings("libero", sys.argv[1:]).launch) as task:
-        run_processes(partial(_rank, task.rendezvous, sys.argv[1:]), 2)
+        run_processes(partial(test_full_width._rank, task.rendezvous, sys.argv[1:]), 2)

@@ -164,7 +164,7 @@ def test_a_job_is_requeued_even_if_its_own_folder_is_on_the_disk_that_failed(tmp
     start, requeued = job.SlurmJob(tmp_path / "train.json"), []
     with monkeypatch.context() as patch:
         patch.setattr(start, "_run_command", lambda: 75)
-        patch.setattr(job.requeue, "go_on", lambda script: requeued.append(script) or 75)
+        patch.setattr(job.requeue, "requeue_job", lambda script: requeued.append(script) or 75)
         for name in ("touch", "stat", "write_text", "iterdir"):
             patch.setattr(Path, name, stale)
         status = start.run()

@@ -1,4 +1,4 @@
-"""How work is asked to stop, and how it says that it did."""
+"""How work is asked to stop, and how it says that it has stopped."""
 
 import signal
 import threading
@@ -10,9 +10,22 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 INTERRUPTED = 75  # the exit status of work that stopped in good order and can go on (EX_TEMPFAIL)
 
 
+class Interrupted(KeyboardInterrupt):
+    """Work was stopped by Ctrl-C or a signal, and has saved its progress. The same call goes on from there.
+
+    It is no `Exception`, so that a script does not take half-finished work for a failure that it may ignore.
+    """
+
+
 @contextmanager
 def on_stop_signal(handler: Callable[[], None]) -> Iterator[None]:
-    """Calls `handler`, rather than dying, when a stop signal arrives during the block. A second Ctrl-C kills."""
+    """Calls `handler`, rather than dying, when a stop signal arrives during the block. A second Ctrl-C kills.
+
+    Python gives signals to the main thread alone, so in any other thread this does nothing.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     handling = threading.Lock()
 
     def handle(number: int, _: object) -> None:
@@ -32,3 +45,14 @@ def on_stop_signal(handler: Callable[[], None]) -> Iterator[None]:
     finally:
         for number, old in previous.items():
             signal.signal(number, old)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Makes a stop signal raise `Interrupted` at once, for work that may be dropped at any point."""
+
+    def interrupt() -> None:
+        raise Interrupted
+
+    with on_stop_signal(interrupt):
+        yield

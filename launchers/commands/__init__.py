@@ -1,1 +1,4 @@
-"""One module a command, each with `add_arguments(parser)` and `run(args)`."""
+"""One module for each command. Each parses its arguments, calls a workflow, and prints the result.
+
+They import their workflows inside `run`, so that `--help` and a mistyped setting are answered at once.
+"""

@@ -3,10 +3,13 @@
 import argparse
 import re
 from collections.abc import Mapping
+from typing import Any, get_args
+
+from pydantic import BaseModel
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import KEYS, load_settings
-from wamkit.configs.settings import Settings
+from wamkit.configs.settings import AttentionBackend, Settings
 
 _OVERRIDE = re.compile(r"[\w.-]+=")
 
@@ -15,58 +18,91 @@ def add_settings(parser: argparse.ArgumentParser, positional: str | None = None)
     """Adds `--config` and overrides. `positional` names the other words that may stand among them."""
     parser.add_argument("--config", default="tiny", metavar="NAME|FILE", help="a preset or YAML file (default: tiny)")
     metavar = f"{positional} | KEY=VALUE" if positional else "KEY=VALUE"
-    parser.add_argument("words", nargs="*", metavar=metavar, help="a setting is written like train.steps=100")
+    meaning = "a setting is written like train.steps=100; `wam settings` lists them all"
+    parser.add_argument("words", nargs="*", metavar=metavar, help=meaning)
     parser.set_defaults(takes_positionals=positional is not None)
 
 
 def settings_of(args: argparse.Namespace) -> Settings:
-    """The settings of a command. One that the user chose, and that another setting makes void, is refused."""
+    """Returns the settings that `--config` and the overrides give."""
     return load_settings(args.config, overrides_of(args))
 
 
-def check_ready_shards(args: argparse.Namespace, settings: Settings) -> None:
-    """For a command that prepares nothing."""
-    if keys := [key for key in settings.chosen_keys if key.startswith("prepare.")]:
-        from wamkit.launchers.workflows.ready_shards import check_prepare_settings  # it loads torch
-
-        check_prepare_settings(settings, keys)
-
-
 def overrides_of(args: argparse.Namespace) -> list[str]:
+    """Returns the `key=value` words of a command line."""
     positionals = set(positionals_of(args))
     return [word for word in args.words if word not in positionals]
 
 
 def positionals_of(args: argparse.Namespace) -> list[str]:
+    """Returns the words of a command line that are no overrides, such as its sources."""
+    if not args.takes_positionals:
+        return []
     # A bare key is left among the overrides, where its missing `=` is explained.
-    words = [word for word in args.words if args.takes_positionals and not _OVERRIDE.match(word)]
-    return [word for word in words if word not in KEYS]
+    return [word for word in args.words if not _OVERRIDE.match(word) and word not in KEYS]
 
 
-def as_words(options: Mapping[str, object]) -> list[str]:
-    """Options as a command line has them. Those that are None or False are left out."""
-    words = []
-    for key, value in options.items():
-        if value is not None and value is not False:
-            text = ",".join(value) if isinstance(value, list | tuple) else value
-            words.append(f"--{key.replace('_', '-')}" + ("" if value is True else f"={text}"))
-    return words
+def add_field(parser: argparse.ArgumentParser, settings: type[BaseModel], name: str, **options: Any) -> None:
+    """Adds the field `name` of `settings` as an option, with the field's description and default as its help."""
+    field = settings.model_fields[name]
+    meaning = " ".join(str(field.description).split()).replace("%", "%%")
+    if field.default not in (None, ()):
+        meaning += f" (default: {field.default})"
+    parser.add_argument(f"--{name.replace('_', '-')}", help=meaning, **options)
 
 
-def parse_share(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)) or int(match[1]) >= int(match[2]):
-        raise argparse.ArgumentTypeError(f"{text} is not I/N with I from 0 to N − 1, such as 0/8")
-    return int(match[1]), int(match[2])
+def given_fields(args: argparse.Namespace, settings: type[BaseModel]) -> dict[str, Any]:
+    """Returns those fields of `settings` that the command line has set."""
+    values = vars(args)
+    return {name: values[name] for name in settings.model_fields if values[name] is not None}
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    """Adds the options of `Policy.from_pretrained`."""
+    option = parser.add_argument_group("loading the model").add_argument
+    option("--revision", help="the branch, tag or commit of a Hub model")
+    option("--device", help="(default: cuda if there is one)")
+    option("--text-device", metavar="DEVICE", help="cpu keeps the 11 GB text encoder off the GPU")
+    option("--precision", choices=["fp32", "bf16", "fp8"], help="(default: as stored)")
+    option("--attention", choices=get_args(AttentionBackend), help="the attention kernels on a GPU (default: auto)")
+    option("--video-steps", type=int, metavar="N", help="video passes for each chunk (default: as stored)")
+    option("--encoders", metavar="DIR", help="a folder that stands in for the encoders' Hub name")
+    option("--clip", action="store_true", help="hold actions to the range seen in training")
+    option("--allow-padding", action="store_true", help="for a model trained on frames with black bars")
 
 
 def add_cluster(parser: argparse.ArgumentParser) -> None:
+    """Adds `--cluster` and `--dry-run`."""
     parser.add_argument("--cluster", metavar="FILE", help="queue on Slurm, as this cluster file says")
     parser.add_argument("--dry-run", action="store_true", help="with --cluster: check, and print the job scripts only")
 
 
 def cluster_of(args: argparse.Namespace) -> str | None:
+    """Returns the cluster file, or None for a command that is to run on this machine."""
     if args.cluster == "":
         raise UserError("--cluster is empty; is a shell variable unset?")
     if args.dry_run and not args.cluster:
         raise UserError("--dry-run prints Slurm's job scripts, so it needs --cluster FILE; `wam plan` gives estimates")
     return args.cluster
+
+
+def parse_share(text: str) -> tuple[int, int]:
+    """Returns I and N of a `--part I/N`."""
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text} is not I/N with I from 0 to N − 1, such as 0/8")
+    return int(match[1]), int(match[2])
+
+
+def as_words(options: Mapping[str, object]) -> list[str]:
+    """Returns `options` as the words of a command line. Those that are None or False are left out."""
+    words = []
+    for key, value in options.items():
+        flag = f"--{key.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+        elif isinstance(value, list | tuple):
+            words.append(f"{flag}={','.join(value)}")
+        elif value is not None and value is not False:
+            words.append(f"{flag}={value}")
+    return words

@@ -40,19 +40,30 @@ def run(args: argparse.Namespace) -> int:
     if not options.each:
         print(json.dumps(_figures(benchmark.run, options), indent=1))
         return 0
-    if getattr(options, "trace", None):
-        raise UserError("--trace writes one case; leave out --each")
-    names = [words[0].partition("=")[0].removeprefix("--") for words in options.each]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise UserError(f"--each names {twice[0]} twice; give its values together, as in {twice[0]}=A,B")
-    if unknown := parser.parse_known_intermixed_args([*args.options, *(words[0] for words in options.each)])[1]:
-        name = unknown[0].removeprefix("--").partition("=")[0]
-        raise UserError(f"--each {name}: there is no such option; write a setting in full, such as model.paradigm")
-    # All are parsed first, so that a slip in the last does not show after an hour.
-    parsed = {words: parser.parse_intermixed_args([*args.options, *words]) for words in product(*options.each)}
-    cases = [_run_case(" ".join(words), benchmark.run, case) for words, case in parsed.items()]
+    cases = [_run_case(name, benchmark.run, case) for name, case in _parse_cases(parser, args.options, options).items()]
     print(json.dumps({"cases": cases}, indent=1))
     return int(any("error" in case for case in cases))
+
+
+def _parse_cases(
+    parser: argparse.ArgumentParser, words: list[str], options: argparse.Namespace
+) -> dict[str, argparse.Namespace]:
+    """Parses every combination of `--each` at the start, so that a slip in the last does not show after an hour."""
+    if getattr(options, "trace", None):
+        raise UserError("--trace writes one case; leave out --each")
+    first_case = [choices[0] for choices in options.each]
+    names = [_option_name(word) for word in first_case]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"--each names {twice[0]} twice; give its values together, as in {twice[0]}=A,B")
+    _, unknown = parser.parse_known_intermixed_args([*words, *first_case])
+    if unknown:
+        name = _option_name(unknown[0])
+        raise UserError(f"--each {name}: there is no such option; write a setting in full, such as model.paradigm")
+    return {" ".join(case): parser.parse_intermixed_args([*words, *case]) for case in product(*options.each)}
+
+
+def _option_name(word: str) -> str:
+    return word.removeprefix("--").partition("=")[0]
 
 
 def _choices(text: str) -> list[str]:

@@ -12,12 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from wamkit.checkpoints.export import export_model, find_weights
-    from wamkit.checkpoints.formats.fastwam_export import export_fastwam
+    from wamkit.launchers.workflows.exporting import export, export_pt
 
     if args.format == "pt":
-        spec, origin, tensors, precision, _ = find_weights(args.source, args.step)
-        print(export_fastwam(args.out, spec, tensors, args.precision or precision, origin.step))
+        print(export_pt(args.source, args.out, args.step, args.precision))
     else:
-        export_model(args.source, args.out, args.step, args.precision)
+        export(args.source, args.out, step=args.step, precision=args.precision)
     print(f"Model: {args.out}")

@@ -13,10 +13,7 @@ def run(args: argparse.Namespace) -> None:
     settings = settings_of(args)
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    from wamkit.launchers.workflows.downloads import fetch_for_prepare
-    from wamkit.pipeline.training.initial_weights import locate_initial_weights
+    from wamkit.launchers.workflows.downloads import fetch_all
 
-    fetch_for_prepare(positionals_of(args), settings, offline=False)
-    if settings.model.init:
-        locate_initial_weights(settings.model.init)
+    fetch_all(positionals_of(args), settings)
     print(f"All that these settings download is in {HF_HUB_CACHE}, which compute nodes must see.")

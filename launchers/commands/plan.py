@@ -2,9 +2,11 @@
 
 import argparse
 import json
+from typing import Any
 
 from wamkit.configs.cluster import load_cluster
-from wamkit.launchers.commands.arguments import add_settings, check_ready_shards, settings_of
+from wamkit.configs.settings import Settings
+from wamkit.launchers.commands.arguments import add_settings, settings_of
 
 TITLES = {
     "memory_gb": "Memory on each GPU",
@@ -23,27 +25,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     settings = settings_of(args)
-    check_ready_shards(args, settings)
-    world = settings.launch.processes or 1
+    processes = settings.launch.processes or 1
     if args.cluster:
         cluster = load_cluster(args.cluster)
-        world = cluster.nodes * cluster.processes(settings.launch)
+        processes = cluster.nodes * cluster.processes(settings.launch)
+    from wamkit.launchers.workflows.training import check_ready_shards
     from wamkit.pipeline.runtime.plan import estimate
 
-    plan = estimate(settings, world, args.gpu_gb)
+    check_ready_shards(settings)
+    plan = estimate(settings, processes, args.gpu_gb)
     if args.json:
         print(json.dumps(plan, indent=1))
-        return
-    steps = (
-        f"{plan['steps']:,} steps" if plan["steps"] else f"{settings.train.epochs:g} epochs (data.shards gives steps)"
-    )
-    print(f"{plan['parameters']:,} parameters, of which {plan['trained_parameters']:,} are trained for {steps}")
-    print(f"Processes: {world}, each taking {plan['accumulation']} × {plan['micro_batch']} samples a step")
-    for key, title in TITLES.items():
-        print(f"{title}:", *(f"  {name.replace('_', ' '):<28}{gb:>10g} GB" for name, gb in plan[key].items()), sep="\n")
-    if (changes := plan["changes_to_fit"]) is None:
-        print(f"No layout fits {world} × {args.gpu_gb:g} GB; use more GPUs, or LoRA (the lora-24gb preset).")
-    elif changes:
-        print(f"This does not fit {args.gpu_gb:g} GB with a tenth to spare. It would with: {' '.join(changes)}")
     else:
-        print(f"This fits {args.gpu_gb:g} GB.")
+        _print_plan(plan, settings)
+
+
+def _print_plan(plan: dict[str, Any], settings: Settings) -> None:
+    if plan["steps"]:
+        length = f"{plan['steps']:,} steps"
+    else:
+        length = f"{settings.train.epochs:g} epochs (data.shards gives steps)"
+    print(f"{plan['parameters']:,} parameters, of which {plan['trained_parameters']:,} are trained for {length}")
+    print(f"Processes: {plan['processes']}, each taking {plan['accumulation']} × {plan['micro_batch']} samples a step")
+    for key, title in TITLES.items():
+        print(f"{title}:")
+        for name, size in plan[key].items():
+            print(f"  {name.replace('_', ' '):<28}{size:>10g} GB")
+
+    gpu = f"{plan['gpu_gb']:g} GB"
+    changes = plan["changes_to_fit"]
+    if changes is None:
+        print(f"No layout fits {plan['processes']} × {gpu}; use more GPUs, or LoRA (the lora-24gb preset).")
+    elif changes:
+        print(f"This does not fit {gpu} with a tenth to spare. It would with: {' '.join(changes)}")
+    else:
+        print(f"This fits {gpu}.")

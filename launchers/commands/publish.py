@@ -26,4 +26,5 @@ def run(args: argparse.Namespace) -> None:
     files = files_to_send(release)
     print(f"Would send to {args.repo} ({access}):")
     for name, content in files.items():
-        print(f"{len(content) if isinstance(content, bytes) else storage.size(content):>15,}  {name}")
+        size = len(content) if isinstance(content, bytes) else storage.size(content)
+        print(f"{size:>15,}  {name}")

@@ -16,32 +16,48 @@ from wamkit.configs.settings import LaunchSettings
 
 
 class Task(NamedTuple):
-    """This command, among those that make the job. It starts `processes` ranks."""
+    """This command's place among the commands that make up a training job."""
 
     number: int
     tasks: int
     number_on_node: int
-    processes: int
-    rendezvous: str
+    processes: int  # how many ranks this task starts
+    rendezvous: str  # where the ranks meet, as torch.distributed's `init_method`
 
 
 @contextmanager
 def this_task(launch: LaunchSettings) -> Iterator[Task]:
-    env = os.environ
-    if {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"} <= env.keys():
-        _check_processes(launch, int(env.get("LOCAL_WORLD_SIZE", 1)), "torchrun")
-        yield Task(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env["LOCAL_RANK"]), 1, "env://")
-    elif (tasks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1 and not _is_typed_in_a_shell():
-        on_node = max(map(int, re.findall(r"(?:^|,)(\d+)", env["SLURM_STEP_TASKS_PER_NODE"])))
-        if on_node > 1:
-            _check_processes(launch, on_node, "srun")
-        processes = 1 if on_node > 1 else _local_processes(launch)
-        yield Task(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), processes, _slurm_rendezvous())
+    """Yields this command's task, from the variables that `torchrun` or `srun` has set, if either has."""
+    if {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"} <= os.environ.keys():
+        yield _torchrun_task(launch)
+    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not _is_typed_in_a_shell():
+        yield _srun_task(launch)
     else:
         # All ranks are on this machine, so nothing need listen on the network.
-        env.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         with TemporaryDirectory(prefix="wamkit-") as folder:
             yield Task(0, 1, 0, _local_processes(launch), f"file://{Path(folder, 'ranks')}")
+
+
+def _torchrun_task(launch: LaunchSettings) -> Task:
+    env = os.environ
+    _check_processes(launch, int(env.get("LOCAL_WORLD_SIZE", 1)), "torchrun")
+    return Task(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env["LOCAL_RANK"]), 1, "env://")
+
+
+def _srun_task(launch: LaunchSettings) -> Task:
+    env = os.environ
+    # Slurm writes the counts as in `8(x3),4`.
+    tasks_on_node = max(map(int, re.findall(r"(?:^|,)(\d+)", env["SLURM_STEP_TASKS_PER_NODE"])))
+    if tasks_on_node > 1:
+        _check_processes(launch, tasks_on_node, "srun")
+    return Task(
+        number=int(env["SLURM_PROCID"]),
+        tasks=int(env["SLURM_STEP_NUM_TASKS"]),
+        number_on_node=int(env["SLURM_LOCALID"]),
+        processes=1 if tasks_on_node > 1 else _local_processes(launch),
+        rendezvous=_slurm_rendezvous(),
+    )
 
 
 def _is_typed_in_a_shell() -> bool:
@@ -79,4 +95,5 @@ def _slurm_rendezvous() -> str:
     host = env.get("MASTER_ADDR") or first_node
     # Jobs that share a node, and a job and its restart, must not meet on one port.
     attempt = 31 * int(env["SLURM_JOB_ID"]) + 7 * int(env.get("SLURM_RESTART_COUNT", 0)) + int(env["SLURM_STEP_ID"])
-    return f"tcp://{host}:{env.get('MASTER_PORT') or 20000 + attempt % 10000}"
+    port = env.get("MASTER_PORT") or 20000 + attempt % 10000
+    return f"tcp://{host}:{port}"

@@ -1,6 +1,5 @@
 """Plays episodes in worker processes. Unlike `run_processes`, it outlives a worker that dies or hangs."""
 
-import multiprocessing
 import os
 import signal
 import threading
@@ -9,20 +8,21 @@ import traceback
 from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import suppress
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 
 from wamkit.configs.errors import UserError
+from wamkit.configs.system.processes import describe_exit, start_child
 from wamkit.configs.system.signals import STOP_SIGNALS
-from wamkit.launchers.local.processes import die_with_parent
 from wamkit.pipeline.evaluation.benchmark import Episode, Scene
 from wamkit.pipeline.evaluation.results import Outcome
 from wamkit.pipeline.evaluation.rollout import EpisodeRunner
 
 
 def play_all(
-    player: EpisodeRunner, episodes: Sequence[Episode], count: int, stop: threading.Event
+    runner: EpisodeRunner, episodes: Sequence[Episode], count: int, stop: threading.Event
 ) -> Generator[Outcome, None, None]:
-    """Outcomes as they come, until all have or `stop` is set."""
+    """Plays `episodes` in `count` workers, and yields each outcome as it comes. It ends early once `stop` is set."""
     waiting: dict[Scene, deque[Episode]] = {}
     for episode in episodes:
         waiting.setdefault(episode.scene, deque()).append(episode)
@@ -30,27 +30,29 @@ def play_all(
     try:
         while (workers or waiting) and not stop.is_set():
             while waiting and len(workers) < count:
-                workers.append(_Worker(player, _take(waiting, None, workers)))
+                workers.append(_Worker(runner, _next_episode(waiting, None, workers)))
             wait([worker.pipe for worker in workers], timeout=0.2)
             for worker in list(workers):
-                if not (outcome := worker.poll(player.benchmark.settings.timeout)) or stop.is_set():
+                outcome = worker.poll(runner.benchmark.settings.timeout)
+                if not outcome or stop.is_set():
                     continue
                 yield outcome
                 if waiting and outcome.outcome != "crash":
-                    worker.give(_take(waiting, worker.episode.scene, workers))
+                    worker.assign(_next_episode(waiting, worker.episode.scene, workers))
                 else:
-                    worker.end()
+                    worker.close()
                     workers.remove(worker)
     finally:
         for worker in workers:
-            worker.end()
+            worker.close()
 
 
-def _take(waiting: dict[Scene, deque[Episode]], scene: Scene | None, workers: Sequence["_Worker"]) -> Episode:
+def _next_episode(waiting: dict[Scene, deque[Episode]], scene: Scene | None, workers: Sequence["_Worker"]) -> Episode:
     """A simulator takes seconds to make, so a worker stays with its scene, and then takes one that is free."""
     if scene is None or scene not in waiting:
         taken = {worker.episode.scene for worker in workers}
-        scene = next((s for s in waiting if s not in taken), None) or max(waiting, key=lambda s: len(waiting[s]))
+        free = next((other for other in waiting if other not in taken), None)
+        scene = free or max(waiting, key=lambda other: len(waiting[other]))
     episode = waiting[scene].popleft()
     if not waiting[scene]:
         del waiting[scene]
@@ -58,56 +60,64 @@ def _take(waiting: dict[Scene, deque[Episode]], scene: Scene | None, workers: Se
 
 
 class _Worker:
-    def __init__(self, player: EpisodeRunner, episode: Episode) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_work, args=(player, theirs))
-        self.process.start()
-        theirs.close()
-        self.give(episode)
+    """The parent's end of one worker process."""
 
-    def give(self, episode: Episode) -> None:
-        self.episode, self._waits_for, self._since = episode, "simulator", time.monotonic()
-        with suppress(ConnectionError):  # `poll` tells of its death
+    def __init__(self, runner: EpisodeRunner, episode: Episode) -> None:
+        self.pipe, theirs = Pipe()
+        self.process = start_child(_play_episodes, runner, theirs)
+        theirs.close()
+        self.assign(episode)
+
+    def assign(self, episode: Episode) -> None:
+        self.episode = episode
+        self._note_waiting_for("simulator")
+        with suppress(ConnectionError):  # `poll` reports its death.
             self.pipe.send(episode)
 
     def poll(self, timeout: float) -> Outcome | None:
+        """Returns the episode's outcome, or None while it is being played."""
         try:
             while self.pipe.poll():
-                if isinstance(message := self.pipe.recv(), UserError):
+                message = self.pipe.recv()
+                if isinstance(message, UserError):
                     raise message
                 if isinstance(message, Outcome):
                     return message
-                self._waits_for, self._since = message, time.monotonic()
+                self._note_waiting_for(message)
         except (EOFError, ConnectionError):
             self.process.join(5)
-            status = self.process.exitcode or 0
-            cause = signal.Signals(-status).name if status < 0 else f"status {status}"
-            return Outcome.of(self.episode, outcome="crash", error=f"the simulator's process ended with {cause}")
+            return _crash(self.episode, f"the simulator's process {describe_exit(self.process.exitcode or 0)}")
         if time.monotonic() - self._since < timeout:
             return None
         if self._waits_for == "policy":
             raise UserError(f"the policy gave no answer in {timeout:g} s; if it is only slow, raise --timeout")
-        return Outcome.of(self.episode, outcome="crash", error=f"the simulator hung for {timeout:g} s")
+        return _crash(self.episode, f"the simulator hung for {timeout:g} s")
 
-    def end(self) -> None:
+    def close(self) -> None:
         self.process.kill()
         self.process.join()
         self.pipe.close()
 
+    def _note_waiting_for(self, what: str) -> None:
+        self._waits_for = what
+        self._since = time.monotonic()
 
-def _work(player: EpisodeRunner, pipe: Connection) -> None:
+
+def _crash(episode: Episode, cause: str) -> Outcome:
+    return Outcome.of(episode, outcome="crash", error=cause)
+
+
+def _play_episodes(runner: EpisodeRunner, pipe: Connection) -> None:
     # Ctrl-C and Slurm signal every process. The parent ends this one, which must not look like a crash.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=die_with_parent, daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Simulators chatter where the result is printed.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Simulators chatter on stdout, where the result is printed.
     with suppress(EOFError, ConnectionError):
         while True:
             episode = pipe.recv()
             try:
-                pipe.send(player.play(episode, pipe.send))
+                pipe.send(runner.play(episode, pipe.send))
             except UserError as error:
                 pipe.send(error)
             except Exception:
-                pipe.send(Outcome.of(episode, outcome="crash", error=traceback.format_exc(limit=-3).strip()))
+                pipe.send(_crash(episode, traceback.format_exc(limit=-3).strip()))

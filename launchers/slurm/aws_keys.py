@@ -16,7 +16,10 @@ RENEWING = ("web_identity_token_file", "credential_source", "sso_session", "sso_
 
 
 def warn_of_expiring_keys(chains: Sequence[Chain]) -> None:
-    """Only a warning, since a session may well outlast the jobs, and keys do not say when they end."""
+    """Logs a warning if `chains` use S3 with temporary keys.
+
+    It is no error, since the keys may well outlast the jobs, and they do not say when they end.
+    """
     texts = [f"{chain.stages}{chain.settings.model_dump_json()}" for chain in chains]
     if any("s3://" in text for text in texts) and (origin := _session_token_origin()):
         log.warning(
@@ -28,11 +31,12 @@ def warn_of_expiring_keys(chains: Sequence[Chain]) -> None:
 
 
 def _session_token_origin() -> str | None:
-    """It reads the configuration itself, because asking botocore for the keys may call AWS or prompt for a code."""
+    """Returns where a session token is set, if one is. Asking botocore for the keys could call AWS or prompt."""
     if os.environ.get("AWS_ACCESS_KEY_ID"):
         return next((name.upper() for name in TOKENS if os.environ.get(name.upper())), None)
     session = Session()
-    profiles, name = session.full_config["profiles"], session.profile or "default"
+    profiles = session.full_config["profiles"]
+    name = session.profile or "default"
     # A role renews only as long as the keys that assume it are good.
     for _ in profiles:
         name = profiles.get(name, {}).get("source_profile", name)

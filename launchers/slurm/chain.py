@@ -1,6 +1,5 @@
 """Queues `wam` commands as a chain of Slurm jobs."""
 
-import importlib
 import json
 import logging
 import shlex
@@ -8,40 +7,41 @@ import shutil
 import sys
 import time
 import uuid
+from itertools import pairwise
 from pathlib import Path
 
-import wamkit
 from wamkit.configs.cluster import Cluster
 from wamkit.configs.errors import UserError
 from wamkit.configs.settings import Settings
 from wamkit.launchers.slurm.client import SlurmError, call_with_retries, sbatch
+from wamkit.launchers.slurm.code_copy import copy_code
 from wamkit.launchers.slurm.job import JobFile
 from wamkit.launchers.slurm.request import Stage, request
-
-__all__ = ["Chain", "Stage"]
-
-PACKAGES = ("checkpoints", "configs", "data_prep", "launchers", "pipeline")
 
 log = logging.getLogger(__name__)
 
 
 class Chain:
-    """Jobs run a copy of the code and settings, so that editing either changes no job that waits or is requeued."""
+    """Slurm jobs that run one after another, each a `wam` command.
+
+    The jobs run a copy of the code and the settings, so that editing either changes no job that waits or is requeued.
+    """
 
     def __init__(self, cluster: Cluster, settings: Settings) -> None:
-        self.cluster, self.settings = cluster, settings
+        self.cluster = cluster
+        self.settings = settings
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         self.folder = Path(cluster.jobs_dir, name).expanduser().absolute()
         if not str(self.folder).isprintable() or {"%", "\\"} & set(str(self.folder)):
             raise UserError(f"Slurm would misread the path {self.folder!s:.200}; choose another jobs_dir")
-        self.config = f"--config={self.folder / 'settings.yaml'}"
+        self.config = f"--config={self.folder / 'settings.yaml'}"  # the option that gives a command those settings
         self.stages: list[Stage] = []
         self.jobs: list[str] = []  # the ids of those that are queued
 
     def script(self) -> str:
-        """What `submit` would queue."""
-        before = [f"{stage.after}:<{self.stages[n - 1].name}>" if n else None for n, stage in enumerate(self.stages)]
-        return "\n".join(map(self._script, self.stages, before))
+        """Returns the job scripts that `submit` would queue."""
+        dependencies = [None, *(f"{stage.after}:<{before.name}>" for before, stage in pairwise(self.stages))]
+        return "\n".join(map(self._script, self.stages, dependencies))
 
     def submit(self, dependency: str | None = None) -> str:
         """Queues all stages or none, and returns a line for each. `dependency` is the first's, as sbatch takes it."""
@@ -52,14 +52,16 @@ class Chain:
         try:
             for stage in self.stages:
                 self._submit(stage, f"{stage.after}:{self.jobs[-1]}" if self.jobs else dependency)
-                first = self.jobs[-1] + ("_0" if len(stage.commands) > 1 else "")
-                lines.append(f"{stage.name}: job {self.jobs[-1]}, log {self.folder / f'{first}_0_log.out'}")
+                job = self.jobs[-1]
+                first_task = f"{job}_0" if len(stage.commands) > 1 else job
+                lines.append(f"{stage.name}: job {job}, log {self.folder}/{first_task}_0_log.out")
         except BaseException:
             self.cancel()
             raise
         return "\n".join(lines)
 
     def cancel(self) -> None:
+        """Cancels the jobs that `submit` has queued."""
         try:
             if self.jobs:
                 call_with_retries("scancel", *self.jobs)
@@ -80,15 +82,9 @@ class Chain:
             raise UserError(f"Slurm refused the {stage.name} job, so nothing is queued: {error}{hint}") from None
 
     def _freeze(self) -> None:
-        code = self.folder / "code" / "wamkit"
-        for name in PACKAGES:
-            source = Path(importlib.import_module(f"wamkit.{name}").__path__[0])
-            shutil.copytree(source, code / name, ignore=shutil.ignore_patterns("__pycache__"))
-        # A regular package hides the installed one entirely.
-        shutil.copy(wamkit.__file__, code / "__init__.py")
-        (self.folder / "settings.yaml").write_text(
-            json.dumps(self.settings.model_dump(mode="json"), indent=1, ensure_ascii=False), "utf-8"
-        )
+        copy_code(self.folder / "code")
+        settings = json.dumps(self.settings.model_dump(mode="json"), indent=1, ensure_ascii=False)
+        (self.folder / "settings.yaml").write_text(settings, "utf-8")
 
     def _script(self, stage: Stage, dependency: str | None) -> str:
         is_array = len(stage.commands) > 1
@@ -110,7 +106,7 @@ class Chain:
         ]
         lines = [
             "#!/bin/bash",
-            *(f"#SBATCH --{name}" + ("" if v is True else f"={shlex.quote(str(v))}") for name, v in options.items()),
+            *(_sbatch_line(name, value) for name, value in options.items()),
             *(f"# runs: {shlex.join(['wam', *words])!r}" for words in stage.commands),
             *self.cluster.setup,
             f"export PYTHONPATH={shlex.quote(str(self.folder / 'code'))}${{PYTHONPATH:+:$PYTHONPATH}}",
@@ -120,3 +116,7 @@ class Chain:
             shlex.join([*srun, *python]),
         ]
         return "\n".join(lines) + "\n"
+
+
+def _sbatch_line(option: str, value: bool | str) -> str:
+    return f"#SBATCH --{option}" if value is True else f"#SBATCH --{option}={shlex.quote(str(value))}"

@@ -15,7 +15,7 @@ _INHERITED = re.compile(
     r"SLURM_(?!CONF|JWT|CLUSTERS$|UMASK).*|(SLURMD|SRUN|SBATCH|SQUEUE|SCANCEL|PMI|PMIX|TORCHELASTIC)_.*"
     r"|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
 )
-_MAY_PASS = re.compile(r"timed out|unable to contact|try again|temporar|connect|zero bytes|standby", re.IGNORECASE)
+_TRANSIENT = re.compile(r"timed out|unable to contact|try again|temporar|connect|zero bytes|standby", re.IGNORECASE)
 
 
 class SlurmError(UserError):
@@ -23,9 +23,10 @@ class SlurmError(UserError):
 
 
 def call(*words: str, seconds: float = 20) -> str:
-    """The command's output, after one try."""
+    """Runs the Slurm command `words` once, for at most `seconds`, and returns its output. Raises SlurmError."""
     environment = {name: value for name, value in os.environ.items() if not _INHERITED.fullmatch(name)}
-    environment |= {"SLURM_TIME_FORMAT": "%s"} if words[0] == "squeue" else {}
+    if words[0] == "squeue":
+        environment["SLURM_TIME_FORMAT"] = "%s"
     try:
         done = subprocess.run(words, capture_output=True, text=True, env=environment, timeout=seconds)
     except (subprocess.TimeoutExpired, OSError) as error:
@@ -36,18 +37,18 @@ def call(*words: str, seconds: float = 20) -> str:
 
 
 @retry(
-    retry=retry_if_exception(lambda error: bool(_MAY_PASS.search(str(error)))),
+    retry=retry_if_exception(lambda error: bool(_TRANSIENT.search(str(error)))),
     stop=stop_after_attempt(5),
     wait=wait_fixed(2),
     reraise=True,
 )
 def call_with_retries(*words: str) -> str:
-    """For a command that does no harm if it runs twice. A busy controller drops requests."""
+    """Like `call`, but tries again when a busy controller drops the request. The command must be safe to repeat."""
     return call(*words)
 
 
 def sbatch(script: Path, *options: str) -> str:
-    """The new job's id. It is tried once, since a second try could queue a second job."""
+    """Submits `script`, and returns the job's id. It is tried once, since a second try could queue a second job."""
     output = call("sbatch", "--parsable", *options, str(script), seconds=300)
     if not (match := re.search(r"^\d+(?=;|$)", output, re.MULTILINE)):
         raise SlurmError(f"sbatch gave no job id: {output.strip()}")

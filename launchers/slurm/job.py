@@ -25,7 +25,7 @@ WORKED_SECONDS = 3600
 
 
 class JobFile(NamedTuple):
-    """Stored as JSON beside the job's script."""
+    """What a job is to run. It is stored as JSON beside the job's script."""
 
     commands: list[list[str]]  # of `wam`, one for each task of an array
     may_requeue: bool
@@ -50,7 +50,10 @@ class SlurmJob:
         self.outages = path.with_name(f"{path.stem}_{self.task}.outages")
 
     def run(self) -> int:
-        """This node's exit status. Any but 0 makes srun end the other nodes, so only one node may give it early."""
+        """Runs the command, and returns this node's exit status.
+
+        Any status but 0 makes srun end the other nodes, so only one node may give such a status early.
+        """
         with on_stop_signal(lambda: setattr(self, "is_signalled", True)):
             status = self._run_command()
             if status == 0:
@@ -65,10 +68,10 @@ class SlurmJob:
                 return self._fail()
             if not _mark(self.stopped):
                 return 0  # Another node requeues the job.
-            return self._go_on()
+            return self._requeue()
 
     def _run_command(self) -> int:
-        """The command's status; or INTERRUPTED, with the command still saving, if the job is nearly out of time."""
+        """Returns the command's status; or INTERRUPTED, with the command still saving, if time is nearly up."""
         command = subprocess.Popen([sys.executable, "-P", "-m", "wamkit.launchers", *self.file.commands[self.task]])
         while not self.is_signalled:
             if command.poll() is not None:
@@ -78,7 +81,8 @@ class SlurmJob:
             time.sleep(0.2)
         command.terminate()
         say("\nAsked to stop: saving.")
-        asked, end = -math.inf, math.inf
+        asked = -math.inf  # when Slurm was last asked for the job's end, which a preemption brings forward
+        end = math.inf
         while command.poll() is None:
             if self.is_first and time.monotonic() - asked > POLL_SECONDS:
                 with suppress(SlurmError):  # the last answer stands
@@ -99,7 +103,7 @@ class SlurmJob:
             time.sleep(0.5)
         return 0
 
-    def _go_on(self) -> int:
+    def _requeue(self) -> int:
         if not self.file.may_requeue:
             say("The cluster file says `requeue: false`. The command that queued this job goes on from here.")
             return INTERRUPTED
@@ -113,13 +117,13 @@ class SlurmJob:
                 return 1
             say(f"The store is away: requeue {count} of at most {self.file.outage_requeues} in a row.")
         try:
-            return requeue.go_on(self.script)
+            return requeue.requeue_job(self.script)
         except SlurmError as error:
             say(f"Slurm did not take this job again: {error}\nThe command that queued it goes on from here.")
             return INTERRUPTED
 
     def _count_outages(self) -> int:
-        """How many starts in a row have ended for want of the store, this one included."""
+        """Returns how many starts in a row have ended for want of the store, this one included."""
         count = 0 if self.is_signalled else 1
         with suppress(OSError):  # The store that is away may be this very file system.
             if count and time.monotonic() - self.began < WORKED_SECONDS and self.outages.exists():
@@ -129,7 +133,7 @@ class SlurmJob:
 
 
 def _mark(file: Path) -> bool:
-    """False if another node has made that file. A full or failing disk must not keep the job from being requeued."""
+    """Returns False if another node has made `file` already. A failing disk must not prevent the requeue."""
     try:
         file.touch(exist_ok=False)
     except OSError as error:

@@ -19,6 +19,8 @@ SHELL_DEFAULTS = ("account", "partition", "qos", "reservation", "constraint", "c
 
 
 class Stage(NamedTuple):
+    """One job of a chain, or one array of jobs."""
+
     name: str
     commands: list[list[str]]  # of `wam`; several make an array
     nodes: int = 1
@@ -28,12 +30,12 @@ class Stage(NamedTuple):
 
     @property
     def is_cpu_job(self) -> bool:
-        """Training is none, even on CPUs."""
+        """Whether it goes where the jobs without a GPU go. Training never does, even on CPUs."""
         return not (self.gpus or self.whole_nodes)
 
 
 def request(cluster: Cluster, stage: Stage) -> Options:
-    """The stage's sbatch options by name, where True is a bare flag."""
+    """Returns the sbatch options of `stage` by name, where True is a bare flag."""
     node_cpus = cluster.cpus or 8 * max(cluster.gpus, 1)
     named = {
         "partition": (stage.is_cpu_job and cluster.cpu_partition) or cluster.partition,
@@ -55,10 +57,12 @@ def request(cluster: Cluster, stage: Stage) -> Options:
     if stage.gpus:
         options |= _gpus(cluster, stage)
     # Slurm takes memory in one form only.
-    if memory := cluster.memory if stage.whole_nodes else cluster.small_memory:
+    memory = cluster.memory if stage.whole_nodes else cluster.small_memory
+    if memory:
         options = _without(options, MEMORY_OPTIONS) | {"mem": memory}
     if stage.is_cpu_job:
-        options = _without(options, MEMORY_OPTIONS if cluster.cpu_sbatch.keys() & set(MEMORY_OPTIONS) else ())
+        if cluster.cpu_sbatch.keys() & set(MEMORY_OPTIONS):
+            options = _without(options, MEMORY_OPTIONS)
         options |= cluster.cpu_sbatch
     if options["requeue"] is False:
         options["no-requeue"] = True
@@ -70,8 +74,10 @@ def _without(options: Options, names: tuple[str, ...]) -> Options:
 
 
 def _gpus(cluster: Cluster, stage: Stage) -> Options:
-    """By the option that the cluster file uses for GPUs, since some clusters take only one of them."""
+    """Asks for GPUs by the option that the cluster file uses, since some clusters take only one of the options."""
     asked = cluster.gpu_request
     count = stage.gpus * (stage.nodes if asked.option == "gpus" else 1)
     gpus = f"{asked.type}:{count}" if asked.type else str(count)
-    return {asked.option: ",".join([f"gpu:{gpus}", *asked.other_gres]) if asked.option == "gres" else gpus}
+    if asked.option == "gres":
+        return {"gres": ",".join([f"gpu:{gpus}", *asked.other_gres])}
+    return {asked.option: gpus}

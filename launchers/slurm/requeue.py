@@ -15,17 +15,19 @@ SETTLE_SECONDS = 2
 
 
 def say(text: str) -> None:
+    """Writes a line to the job's log."""
     with suppress(OSError):  # The log may lie on the disk that has failed.
         print(text, file=sys.stderr, flush=True)
 
 
 def end_time(seconds: float) -> float:
-    """When Slurm will end this job, which a preemption brings forward. Slurm has `seconds` to answer."""
-    state, _, end = call("squeue", "-h", "-j", _this_job(), "-o", "%T %e", seconds=seconds).strip().partition(" ")
+    """Returns the Unix time at which Slurm will end this job. Slurm has `seconds` to answer."""
+    answer = call("squeue", "-h", "-j", _this_job(), "-o", "%T %e", seconds=seconds)
+    state, _, end = answer.strip().partition(" ")
     return int(end) if state == "RUNNING" and end.isdigit() else math.inf
 
 
-def go_on(script: Path) -> int:
+def requeue_job(script: Path) -> int:
     """Requeues this job, or else submits its `script` again. Returns the status that this start must end with."""
     job = _this_job()
     # After `scancel`, or a requeue by Slurm itself, the job is no longer running.
@@ -56,7 +58,8 @@ def _is_running(job: str) -> bool:
 
 def _submit_again(job: str, script: Path) -> int:
     old, _, task = job.partition("_")
-    new = sbatch(script, f"--dependency=afterany:{job}", *([f"--array={task}"] if task else []))
+    same_task = [f"--array={task}"] if task else []
+    new = sbatch(script, f"--dependency=afterany:{job}", *same_task)
     say(f"It goes on as job {new}, with its log beside this one.")
     # Tasks of one array may do this at the same moment, and undo each other's change, so each looks again.
     for _ in range(10):
@@ -71,7 +74,8 @@ def _hand_over_dependents(old: str, new: str, keep_old: bool) -> bool:
     """Makes the jobs that wait for `old` wait for `new`. Returns whether any had to be changed."""
     changed = False
     listing = call_with_retries("squeue", "-h", "-a", "-u", str(os.getuid()), "-t", "PENDING", "-o", "%F %E")
-    for waiting, _, text in (line.partition(" ") for line in listing.splitlines()):
+    for line in listing.splitlines():
+        waiting, _, text = line.partition(" ")
         # As in `afterok:12_*(unfulfilled),afterany:13(unfulfilled)`.
         waits = re.findall(r"(after\w*):(\d+(?:_\d+)?)", text)
         kinds = [kind for kind, job in waits if job == old]

@@ -15,9 +15,10 @@ from wamkit.data_prep.sources.clips import ClipsReader
 
 
 def check_prepare_settings(settings: Settings, chosen: Iterable[str]) -> None:
-    """Compares the `prepare` keys among `chosen`, which the user set, with what `data.shards` were made with."""
+    """Raises a UserError if `data.shards` was not made with one of the `prepare` keys among the `chosen` ones."""
     names = [key.removeprefix("prepare.") for key in chosen if key.startswith("prepare.")]
-    if not (names and settings.data.shards and (manifest := latest(settings.data.shards))):
+    manifest = latest(settings.data.shards) if names and settings.data.shards else None
+    if not manifest:
         return
     if unmet := [f"prepare.{name}" for name in names if not _is_met(name, settings.prepare, manifest)]:
         raise UserError(
@@ -27,7 +28,8 @@ def check_prepare_settings(settings: Settings, chosen: Iterable[str]) -> None:
 
 
 def _is_met(name: str, prepare: PrepareSettings, manifest: ShardManifest) -> bool:
-    inputs, value = manifest.inputs, getattr(prepare, name)
+    inputs = manifest.inputs
+    value = getattr(prepare, name)
     sources = [stored.source for stored in manifest.sources]
     if name in SourceSettings.model_fields:
         # Sources may have been read in different ways, so one is enough; and `prepare.sources` may overrule all.
@@ -60,7 +62,7 @@ def _named(target: str, sources: list[Source]) -> list[Source]:
 
 
 def _any_read_with(name: str, value: Any, sources: list[Source], inputs: Inputs) -> bool:
-    """True also where no source records that setting."""
+    """Returns whether any source was read with that value, or none records the setting."""
     verdicts = [_was_read_with(name, value, source, inputs) for source in sources if value is not None]
     return True in verdicts or False not in verdicts
 

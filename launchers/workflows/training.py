@@ -1,51 +1,112 @@
-"""Starts this machine's ranks of a training job."""
+"""Trains on this machine, or as this machine's share of a job that `srun` or `torchrun` has started."""
 
-import logging
+import gc
+import sys
 import threading
 from functools import partial
+from typing import Any, NamedTuple
 
 from wamkit.checkpoints.metrics import read_metrics
 from wamkit.configs.settings import Settings
-from wamkit.configs.system.signals import on_stop_signal
-from wamkit.launchers.local.placement import Task
+from wamkit.configs.system.signals import Interrupted, on_stop_signal
+from wamkit.launchers.local.placement import Task, this_task
 from wamkit.launchers.local.processes import run_processes
+from wamkit.launchers.workflows.arguments import require_settings
 from wamkit.pipeline.training.schedule import plan_batches
 
-log = logging.getLogger(__name__)
+
+class TrainResult(NamedTuple):
+    """A finished run."""
+
+    run_dir: str
+    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl; empty in every task of a job but the first
+
+    @property
+    def summary(self) -> str:
+        """One sentence on the last validation, as `wam train` prints it."""
+        last = self.metrics[-1] if self.metrics else {}
+        is_held_out = "action_mse" in last
+        prefix = "" if is_held_out else "seen_"
+        error = last.get(f"{prefix}action_mse")
+        baseline = last.get(f"{prefix}mean_action_mse")
+        if error is None or not baseline:
+            return f"Trained {self.run_dir}."
+        episodes = "held-out episodes" if is_held_out else "training episodes (none is held out)"
+        return (
+            f"Mean squared action error on {episodes}: {error:.4g}, "
+            f"against {baseline:.4g} for always predicting the mean action ({error / baseline:.1%})."
+        )
 
 
-def train_here(settings: Settings, task: Task) -> bool:
-    """Whether the run is finished, rather than stopped on a signal."""
+def train(settings: Settings) -> TrainResult:
+    """Trains a model, or resumes from the last checkpoint in `run.dir`, as `wam train` does.
+
+    It starts `launch.processes` ranks, by default one for each GPU. A single rank runs in the calling process.
+
+    Args:
+        settings: From `load_settings`, with `data.shards` and `run.dir` set.
+
+    Returns:
+        The run's folder, which `export` takes, and the metrics of every step.
+
+    Raises:
+        UserError: The settings do not fit the data, the machine or the checkpoint, or the run diverged.
+        Interrupted: Ctrl-C or a signal stopped the run, after it had saved a checkpoint.
+        OSError: The disk or the object store failed. Earlier checkpoints are intact.
+    """
+    check_ready_shards(require_settings(settings))
+    with this_task(settings.launch) as task:
+        return train_task(settings, task)
+
+
+def check_ready_shards(settings: Settings) -> None:
+    """Refuses the `prepare` settings that the user chose, if `data.shards` was prepared with others."""
+    if any(key.startswith("prepare.") for key in settings.chosen_keys):
+        from wamkit.launchers.workflows.ready_shards import check_prepare_settings  # It imports torch.
+
+        check_prepare_settings(settings, settings.chosen_keys)
+
+
+def train_task(settings: Settings, task: Task) -> TrainResult:
+    """Runs the ranks of one `task` of the job. It returns and raises as `train` does."""
     plan_batches(settings, task.tasks * task.processes)
-    finished = run_processes(partial(_rank, settings, task), task.processes)
-    if not finished and task.number == 0:
-        from wamkit.checkpoints.store import committed_steps
-        from wamkit.pipeline.training.resume import run_dir_of
+    run_dir = str(settings.run.dir)
+    try:
+        run_processes(partial(_train_rank, settings, task), task.processes)
+    except Interrupted:
+        raise Interrupted(_describe_stop(run_dir) if task.number == 0 else "") from None
+    finally:
+        _free_gpu_memory()
+    return TrainResult(run_dir, read_metrics(run_dir) if task.number == 0 else [])
 
-        step = max(committed_steps(run_dir_of(settings)), default=0)
-        log.info("Stopped. The same command goes on after step %d.", step)
-    return finished
 
-
-def _rank(settings: Settings, task: Task, index: int, count: int) -> bool:
+def _train_rank(settings: Settings, task: Task, index: int, count: int) -> None:
     stop = threading.Event()
     with on_stop_signal(stop.set):
-        from wamkit.pipeline.training.loop import train
+        # These take seconds to import, and a signal that comes meanwhile must not kill the rank.
+        from wamkit.pipeline.training import loop
         from wamkit.pipeline.training.ranks import Placement, join_ranks
 
-        local_rank = task.number_on_node * count + index
-        placement = Placement(task.number * count + index, task.tasks * count, local_rank, task.rendezvous)
+        placement = Placement(
+            rank=task.number * count + index,
+            world=task.tasks * count,
+            local_rank=task.number_on_node * count + index,
+            rendezvous=task.rendezvous,
+        )
         with join_ranks(placement, settings) as ranks:
-            return train(settings, ranks, stop)
+            is_finished = loop.train(settings, ranks, stop)
+    if not is_finished:
+        raise Interrupted
 
 
-def describe_result(run_dir: str) -> str:
-    line = (read_metrics(run_dir) or [{}])[-1]
-    prefix, episodes = (
-        ("", "held-out episodes") if "action_mse" in line else ("seen_", "training episodes (none is held out)")
-    )
-    error, baseline = line.get(f"{prefix}action_mse"), line.get(f"{prefix}mean_action_mse")
-    if error is None or not baseline:
-        return f"Trained {run_dir}."
-    against = f"against {baseline:.4g} for always predicting the mean action ({error / baseline:.1%})"
-    return f"Mean squared action error on {episodes}: {error:.4g}, {against}."
+def _describe_stop(run_dir: str) -> str:
+    from wamkit.checkpoints.store import committed_steps
+
+    return f"Stopped. The same command goes on after step {max(committed_steps(run_dir), default=0)}."
+
+
+def _free_gpu_memory() -> None:
+    """After a rank has run in this process, the caller may want the GPU for a policy."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -1,0 +1,129 @@
+"""The whole job of `wam run`: prepare if needed, train, export and publish, here or as a chain of Slurm jobs."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from wamkit.checkpoints import store
+from wamkit.checkpoints.export import check_export
+from wamkit.checkpoints.publish import Release, check_can_publish, publish
+from wamkit.configs.errors import UserError, format_list
+from wamkit.configs.settings import Settings
+from wamkit.configs.system import storage
+from wamkit.data_prep.prepare import checked_plan
+from wamkit.data_prep.shards import ShardSet, is_shard_set, latest
+from wamkit.launchers.local.placement import this_task
+from wamkit.launchers.slurm import stages
+from wamkit.launchers.slurm.chain import Chain
+from wamkit.launchers.slurm.request import Stage
+from wamkit.launchers.workflows.exporting import export
+from wamkit.launchers.workflows.preparation import prepare
+from wamkit.launchers.workflows.training import check_ready_shards, train_task
+from wamkit.pipeline.training.resume import check_extensions
+from wamkit.pipeline.training.schedule import plan_batches
+
+MAX_NAME = 150  # characters of a run's default name
+
+
+class WholeJob(NamedTuple):
+    """What `wam run` is to do."""
+
+    settings: Settings  # with `run.dir` and `data.shards` set
+    sources: list[str]  # to prepare; none if the shards are ready
+    model_dir: str
+
+    @property
+    def run_dir(self) -> str:
+        """The folder for checkpoints and metrics."""
+        return str(self.settings.run.dir)
+
+    @property
+    def shards(self) -> str:
+        """The URL of the shard set."""
+        return str(self.settings.data.shards)
+
+
+def plan_job(settings: Settings, config: str, data: Sequence[str], model_dir: str | None) -> WholeJob:
+    """Fills in the folders that the user did not name.
+
+    Args:
+        settings: As the user gave them.
+        config: The preset or file that they came from, which names the run.
+        data: Sources to prepare, or one shard set. Without any, it is `data.shards`, or else the bundled sample.
+        model_dir: Where the model goes, if not in the run's folder.
+    """
+    shards = settings.data.shards
+    sources = list(data) if data or shards else ["sample"]
+    run_dir = settings.run.dir or f"runs/{_run_name(config, sources or [str(shards)])}"
+    if len(sources) == 1 and not shards and is_shard_set(sources[0]):
+        shards = sources.pop()
+    settings = settings.replace({"run.dir": run_dir, "data.shards": shards or storage.join(run_dir, "shards")})
+    return WholeJob(settings, sources, model_dir or storage.join(run_dir, "model"))
+
+
+def _run_name(config: str, urls: Sequence[str]) -> str:
+    """The data is part of the name, so that other data never meets a finished run."""
+    paths = [PurePosixPath(storage.absolute(url)) for url in urls if url != "sample"]
+    names = [f"{path.parent.name}-shards" if path.name == "shards" else path.name for path in paths]
+    return re.sub(r"[^\w.+-]", "_", "-".join([PurePosixPath(config).stem, *names]))[:MAX_NAME]
+
+
+def check_job(job: WholeJob, repo: str | None) -> None:
+    """Raises now what would otherwise go wrong only after the training, as in publishing to `repo`."""
+    checkpoint = store.latest_checkpoint(job.run_dir)
+    if not job.sources:
+        check_ready_shards(job.settings)
+    check_export(job.run_dir, checkpoint, job.model_dir)
+    if job.sources:
+        _check_same_sources(job, checkpoint)
+    if repo:
+        check_can_publish(repo)
+
+
+def _check_same_sources(job: WholeJob, checkpoint: store.Checkpoint | None) -> None:
+    """A run trains on all of its shard set, so that must hold the named sources and no others."""
+    if not (manifest := latest(job.shards)):
+        return
+    plan = checked_plan(job.sources, job.shards, job.settings.prepare)
+    named = {source.name for source in plan.stored} | {entry.source.name for entry in plan.new}
+    if checkpoint:
+        manifest = ShardSet(job.shards, checkpoint.manifest.run.data_version).manifest
+    found = {entry.source.name for entry in manifest.sources}
+    if checkpoint and found != named:
+        raise UserError(f"{job.run_dir} began on other data ({format_list(sorted(found))}); choose another run.dir")
+    if extra := sorted(found - named):
+        raise UserError(
+            f"{job.shards} also holds {format_list(extra)}, which would be trained on too; "
+            "name every source, give the shards in their place, or choose another data.shards"
+        )
+
+
+def run_job(job: WholeJob, repo: str | None) -> None:
+    """Prepares, trains and exports on this machine, publishes to `repo` if it is given, and prints each result."""
+    with this_task(job.settings.launch) as task:
+        if task.tasks > 1:
+            raise UserError("inside srun or torchrun, use `wam train`; `wam run --cluster FILE` queues the whole chain")
+        # These would fail in training too, but only after hours of preparing.
+        plan_batches(job.settings, task.processes)
+        check_extensions(job.settings)
+        if job.sources:
+            print(prepare(job.sources, job.shards, job.settings).summary)
+        result = train_task(job.settings, task)
+    export(job.run_dir, job.model_dir)
+    print(f"{result.summary}\nThe model is in {job.model_dir}")
+    if repo:
+        print(f"Published (private): {publish(Release(job.model_dir, repo))}")
+
+
+def job_chain(job: WholeJob, cluster_file: str, repo: str | None) -> Chain:
+    """Returns the same steps as Slurm jobs, followed by one that publishes the model to `repo`, if that is given."""
+    chain = stages.new_chain(cluster_file, job.settings)
+    if repo and chain.cluster.offline:
+        raise UserError(f"{cluster_file} says that nodes are offline; run `wam publish` on the login node afterwards")
+    coming_inputs = stages.add_prepare(chain, job.sources, job.shards) if job.sources else None
+    stages.add_train(chain, coming_inputs)
+    stages.add_export(chain, job.run_dir, job.model_dir)
+    if repo:
+        chain.stages.append(Stage("publish", [["publish", f"--repo={repo}", job.model_dir]]))
+    return chain

@@ -1,6 +1,7 @@
 """What many test files share."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,21 @@ def outside_data(name):
     if not path.exists():
         unavailable(f"{name} is not in ../shared/data")
     return path
+
+
+def pip_install(project, site):
+    """Builds and installs a project into the folder `site`, with no network and none of its dependencies."""
+    options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", f"--target={site}"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, project], check=True)
+
+
+def install_reach(folder):
+    """Installs a copy of examples/reach and records its demos in `folder`. Returns an environment that has it."""
+    pip_install(shutil.copytree(ROOT / "examples/reach", folder / "reach"), folder / "site")
+    paths = filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    subprocess.run([sys.executable, "-m", "wamkit_reach.demos", folder / "demos"], env=environment, check=True)
+    return environment
 
 
 def wam(*words, status=0, **options):

@@ -63,6 +63,7 @@ def test_a_new_environment_runs_the_sample_outside_the_checkout(tmp_path, kind):
     run("venv/bin/wam", "train", "data.shards=shards", "run.dir=run", "train.steps=3", "validation.windows=8")
     run("venv/bin/wam", "export", "run", "--out", "model")
     assert '"step": 3' in run("venv/bin/wam", "inspect", "model", "--json")
+    assert "32 actions of 4 values" in run("venv/bin/python", ROOT / "examples/quickstart.py")
 
 
 @pytest.mark.parametrize("word", ["train.steps=5", "DATASET=demos", "data=demos"])

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -18,7 +19,7 @@ from made_studies import small_study
 from ranks import assert_same_bits
 from servers import cancel_jobs, run_slurm, slurm, wait_for
 from slow_store import slow_store
-from support import DATA, WAM, wam
+from support import DATA, WAM, install_reach, wam
 
 from wamkit.checkpoints import store
 from wamkit.checkpoints.folder import read_model
@@ -51,9 +52,9 @@ def cluster_file(folder, *setup, **values):
     return f"--cluster={folder / 'cluster.yaml'}"
 
 
-def queue(*words):
+def queue(*words, **options):
     """Each stage's job id and log."""
-    found = re.findall(r"^(\w+): job (\d+), log (.*)$", wam(*words).stdout, re.MULTILINE)
+    found = re.findall(r"^(\w+): job (\d+), log (.*)$", wam(*words, **options).stdout, re.MULTILINE)
     return {name: (job, Path(log)) for name, job, log in found}
 
 
@@ -195,6 +196,32 @@ def test_a_chain_prepares_trains_and_exports_from_its_own_copy_of_the_code(tmp_p
     wam("prepare", DATA / "colours_v30", DATA / "colours_v21", *SIZES, UNLIKE, f"--out={tmp_path / 'one'}")
     stored = fsspec.get_mapper(f"{s3}/shards")
     assert dict(stored) == dict(fsspec.get_mapper(str(tmp_path / "one")))
+
+
+def test_extensions_reach_every_job_as_they_were_when_it_was_queued(tmp_path):
+    """An installed package, and a module in the working directory with a module that it imports."""
+    here = {"env": install_reach(tmp_path), "cwd": tmp_path}
+    (tmp_path / "wording.py").write_text("TEXT = 'the hook ran'")
+    hook = "import wamkit, wording\nclass Say(wamkit.Callback):\n  def on_start(self): print(wording.TEXT)"
+    (tmp_path / "hooks.py").write_text(hook)
+    cluster = cluster_file(tmp_path, prepare_jobs=1, sbatch={"hold": True})
+    words = ["--config=reach/reach.yaml", "run.dir=run", "train.steps=3", "validation.windows=4"]
+    jobs = queue("run", cluster, "demos", *words, "train.callbacks=hooks:Say", **here)
+    for name in ("hooks.py", "wording.py"):
+        (tmp_path / name).unlink()
+    (tmp_path / "site").rename(tmp_path / "uninstalled")
+    slurm("scontrol", "release", ",".join(job for job, _ in jobs.values()))
+    assert wait_until_ended(*jobs["export"]) == "COMPLETED", [log.read_text() for _, log in jobs.values()]
+    log = jobs["train"][1].read_text()
+    assert "the hook ran" in log and "on 2 × cpu" in log
+    assert [line["loss_smooth"] > 0 for line in read_metrics(str(tmp_path / "run"))] == [True] * 3
+
+    (tmp_path / "uninstalled").rename(tmp_path / "site")
+    jobs = queue("eval", cluster, "run/model", "--benchmark=reach", "--trials=1", "--jobs=1", "--out=eval", **here)
+    shutil.rmtree(tmp_path / "site")
+    slurm("scontrol", "release", ",".join(job for job, _ in jobs.values()))
+    assert wait_until_ended(*jobs["gather"]) == "COMPLETED", jobs["eval"][1].read_text()
+    assert storage.read_json(str(tmp_path / "eval/results.json"))["episodes"] == 2
 
 
 def test_a_job_that_slurm_refuses_leaves_none_queued(tmp_path, settings):

@@ -1,6 +1,7 @@
-"""The arguments that the Python interface takes."""
+"""Checks and sorts the arguments that several workflows take."""
 
 import os
+from collections.abc import Sequence
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.settings import Settings
@@ -8,8 +9,26 @@ from wamkit.configs.settings import Settings
 Url = str | os.PathLike[str]  # a local path, or anything that fsspec opens
 
 
+def as_url(value: object) -> str:
+    """Returns a path or URL as text, or raises a UserError if `value` is something else, such as a loaded policy."""
+    if not isinstance(value, str | os.PathLike):
+        raise UserError(f"give a path or URL in place of {value!r:.60}")
+    return os.fspath(value)
+
+
 def require_settings(settings: object) -> Settings:
     """Returns `settings`, or raises a UserError if it is a preset's name, a dict or anything else."""
     if not isinstance(settings, Settings):
         raise UserError(f"settings should come from wamkit.load_settings(config, overrides), not be {settings!r:.60}")
     return settings
+
+
+def sources_and_shards(data: Sequence[str], settings: Settings) -> tuple[list[str], str | None]:
+    """Returns the sources among a command's `data`, and its shard set: `data.shards`, or `data` if that is one."""
+    from wamkit.data_prep.shards import is_shard_set
+
+    # A Hub dataset is a source, and is not asked, since this must work offline.
+    may_be_shards = len(data) == 1 and not settings.data.shards and not data[0].startswith("hf://")
+    if may_be_shards and is_shard_set(data[0]):
+        return [], data[0]
+    return list(data), settings.data.shards

@@ -18,7 +18,7 @@ from wamkit.configs.load import validate
 from wamkit.configs.system.machine import usable_cores
 from wamkit.configs.system.signals import Interrupted, on_stop_signal
 from wamkit.launchers.local.pool import play_all
-from wamkit.launchers.workflows.arguments import Url
+from wamkit.launchers.workflows.arguments import Url, as_url
 from wamkit.launchers.workflows.model_source import LOADING_OPTIONS, ModelSource, given_options
 from wamkit.launchers.workflows.serving import serving_privately
 from wamkit.pipeline.evaluation.benchmark import BENCHMARKS, Episode
@@ -68,7 +68,7 @@ def evaluate(
             simulator crashed in some episodes. In the last case, the error's `results` hold the other episodes.
         Interrupted: Ctrl-C or a signal stopped the work. The finished episodes are kept.
     """
-    evaluation = Evaluation(os.fspath(model), benchmark, os.fspath(out), options, same_model)
+    evaluation = Evaluation(as_url(model), benchmark, as_url(out), options, same_model)
     evaluation.play()
     return evaluation.write_results()
 

@@ -7,7 +7,7 @@ from wamkit.checkpoints.export import export_model, find_weights
 from wamkit.checkpoints.folder import Precision
 from wamkit.checkpoints.formats.fastwam_export import export_fastwam
 from wamkit.configs.errors import UserError
-from wamkit.launchers.workflows.arguments import Url
+from wamkit.launchers.workflows.arguments import Url, as_url
 
 
 def export(run: Url, out: Url, *, step: int | None = None, precision: Precision | None = None) -> str:
@@ -28,8 +28,8 @@ def export(run: Url, out: Url, *, step: int | None = None, precision: Precision 
     """
     if precision not in (None, *get_args(Precision)):
         raise UserError(f"precision={precision!r} is not fp32 or bf16")
-    export_model(os.fspath(run), os.fspath(out), step, precision)
-    return os.fspath(out)
+    export_model(as_url(run), as_url(out), step, precision)
+    return as_url(out)
 
 
 def export_pt(run: str, out: str, step: int | None, precision: Precision | None) -> str:

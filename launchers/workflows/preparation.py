@@ -17,7 +17,7 @@ from wamkit.data_prep import prepare as steps
 from wamkit.data_prep.plan import PreparePlan
 from wamkit.data_prep.worker import PartJob, run_jobs
 from wamkit.launchers.local.processes import run_processes
-from wamkit.launchers.workflows.arguments import Url, require_settings
+from wamkit.launchers.workflows.arguments import Url, as_url, require_settings
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,8 @@ def prepare(sources: Url | Sequence[Url], out: Url, settings: Settings | None = 
     settings = load_settings() if settings is None else require_settings(settings)
     if isinstance(sources, str | os.PathLike):
         sources = [sources]
-    urls = [os.fspath(source) for source in sources]
-    make_plan = partial(steps.checked_plan, urls, os.fspath(out), settings.prepare)
+    urls = [as_url(source) for source in sources]
+    make_plan = partial(steps.checked_plan, urls, as_url(out), settings.prepare)
     with _resumable():
         plan = make_plan()
         try:

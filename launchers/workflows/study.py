@@ -16,6 +16,7 @@ from wamkit.data_prep.prepare import checked_plan
 from wamkit.data_prep.shards import ShardSet, is_shard_set, latest
 from wamkit.launchers.local.isolated import run_command, run_isolated
 from wamkit.launchers.local.processes import run_processes
+from wamkit.launchers.workflows.arguments import sources_and_shards
 from wamkit.launchers.workflows.ready_shards import check_prepare_settings
 from wamkit.launchers.workflows.study_checks import check_actions, check_evaluations, open_simulators
 from wamkit.launchers.workflows.study_steps import StudyWork, queue_study, refuse_if_queued, run_share
@@ -23,6 +24,7 @@ from wamkit.pipeline.study.folder import StudyFolder, plan_as_begun
 from wamkit.pipeline.study.plan import PLAN, StudyPlan, plan_study, read_plan, shared_settings
 from wamkit.pipeline.study.report import write_report
 from wamkit.pipeline.study.timing import time_models
+from wamkit.pipeline.training.extensions import check_extensions
 
 log = logging.getLogger(__name__)
 
@@ -84,13 +86,15 @@ def _choose_plan(name: str | None, overrides: Sequence[str], out: str, has_work:
 
 def _do_work(folder: StudyFolder, data: list[str], options: StudyOptions) -> None:
     shared = shared_settings(folder.plan.study, folder.plan.overrides)
-    shards = storage.absolute(shared.data.shards or folder.at("shards"))
-    if len(data) == 1 and not shared.data.shards and is_shard_set(data[0]):
-        shards = storage.absolute(data.pop())
+    data, given_shards = sources_and_shards(data, shared)
+    shards = storage.absolute(given_shards or folder.at("shards"))
     work = StudyWork(folder, shards, "train" in options.steps, "eval" in options.steps, options.robotwin_results)
 
     folder.check_settings(shards)
     refuse_if_queued(folder)
+    if work.trains:
+        for run in folder.runs:
+            check_extensions(folder.settings(run, shards))
     if work.evaluates:
         check_evaluations(folder)
     sources = _sources_to_prepare(work, data, shared, options.dry_run)

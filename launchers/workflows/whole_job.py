@@ -17,10 +17,11 @@ from wamkit.launchers.local.placement import this_task
 from wamkit.launchers.slurm import stages
 from wamkit.launchers.slurm.chain import Chain
 from wamkit.launchers.slurm.request import Stage
+from wamkit.launchers.workflows.arguments import sources_and_shards
 from wamkit.launchers.workflows.exporting import export
 from wamkit.launchers.workflows.preparation import prepare
 from wamkit.launchers.workflows.training import check_ready_shards, train_task
-from wamkit.pipeline.training.resume import check_extensions
+from wamkit.pipeline.training.extensions import check_extensions
 from wamkit.pipeline.training.schedule import plan_batches
 
 MAX_NAME = 150  # characters of a run's default name
@@ -53,11 +54,10 @@ def plan_job(settings: Settings, config: str, data: Sequence[str], model_dir: st
         data: Sources to prepare, or one shard set. Without any, it is `data.shards`, or else the bundled sample.
         model_dir: Where the model goes, if not in the run's folder.
     """
-    shards = settings.data.shards
-    sources = list(data) if data or shards else ["sample"]
+    sources, shards = sources_and_shards(data, settings)
+    if not sources and not shards:
+        sources = ["sample"]
     run_dir = settings.run.dir or f"runs/{_run_name(config, sources or [str(shards)])}"
-    if len(sources) == 1 and not shards and is_shard_set(sources[0]):
-        shards = sources.pop()
     settings = settings.replace({"run.dir": run_dir, "data.shards": shards or storage.join(run_dir, "shards")})
     return WholeJob(settings, sources, model_dir or storage.join(run_dir, "model"))
 

@@ -1,0 +1,3 @@
+extends: tiny
+prepare: {tile_height: 32, tile_width: 32}
+train: {objective: smooth, objective_args: {weight: 0.05}, steps: 200}

@@ -19,8 +19,8 @@ from wamkit.launchers.slurm.request import Stage
 from wamkit.launchers.workflows.downloads import fetch_for_prepare
 from wamkit.launchers.workflows.model_source import ModelSource
 from wamkit.pipeline.inference.client import is_address
-from wamkit.pipeline.training.initial_weights import open_initial_weights
 from wamkit.pipeline.training.extensions import check_extensions
+from wamkit.pipeline.training.initial_weights import open_initial_weights
 from wamkit.pipeline.training.resume import plan_session, run_dir_of
 from wamkit.pipeline.training.schedule import plan_batches
 

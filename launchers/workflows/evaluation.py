@@ -4,7 +4,6 @@ A model is loaded once and served on loopback, so that it is scored exactly as a
 """
 
 import logging
-import os
 import threading
 from collections.abc import Sequence
 from contextlib import closing

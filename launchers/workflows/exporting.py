@@ -1,6 +1,5 @@
 """Writes a run's weights as a model folder, or in Fast-WAM's format."""
 
-import os
 from typing import get_args
 
 from wamkit.checkpoints.export import export_model, find_weights

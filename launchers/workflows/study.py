@@ -13,7 +13,7 @@ from wamkit.configs.study import load_study
 from wamkit.configs.system import storage
 from wamkit.configs.system.signals import Interrupted, interruptible
 from wamkit.data_prep.prepare import checked_plan
-from wamkit.data_prep.shards import ShardSet, is_shard_set, latest
+from wamkit.data_prep.shards import ShardSet, latest
 from wamkit.launchers.local.isolated import run_command, run_isolated
 from wamkit.launchers.local.processes import run_processes
 from wamkit.launchers.workflows.arguments import sources_and_shards
@@ -74,7 +74,7 @@ def _choose_plan(name: str | None, overrides: Sequence[str], out: str, has_work:
     if name and storage.absolute(name) == storage.join(url, PLAN):
         plan = plan_as_begun(url, overrides)
     elif name:
-        plan = plan_study(load_study(name), overrides)
+        plan = plan_study(load_study(name, overrides), overrides)
     if plan and has_work:
         return plan
     if not (stored := read_plan(url)):

@@ -12,7 +12,7 @@ from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.settings import Settings
 from wamkit.configs.system import storage
 from wamkit.data_prep.prepare import checked_plan
-from wamkit.data_prep.shards import ShardSet, is_shard_set, latest
+from wamkit.data_prep.shards import ShardSet, latest
 from wamkit.launchers.local.placement import this_task
 from wamkit.launchers.slurm import stages
 from wamkit.launchers.slurm.chain import Chain

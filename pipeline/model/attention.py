@@ -1,4 +1,8 @@
-"""Dense attention and rotary positions. No mask is ever built, since one would rule out the flash kernels."""
+"""Dense attention and rotary position embeddings (RoPE). Shape letters are in batch.py.
+
+No attention mask is ever built, since a mask would rule out the flash kernels. Each group of tokens is instead given
+just the keys and values that it may attend to.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,51 +13,66 @@ from torch.nn import functional as F
 
 
 class KeysValues(NamedTuple):
+    """The keys and values of some tokens in one layer."""
+
     keys: Tensor  # [B, N, h, d]
     values: Tensor  # [B, N, h, d]
 
-    def first(self, count: int) -> "KeysValues":
-        return KeysValues(self.keys[:, :count], self.values[:, :count])
+    def prefix(self, tokens: int) -> "KeysValues":
+        """Returns the keys and values of the first `tokens` tokens."""
+        return KeysValues(self.keys[:, :tokens], self.values[:, :tokens])
 
-    def before_each(self, own: "KeysValues", groups: int) -> "KeysValues":
-        """[B·G, N + n, h, d]: these, followed by one of the G groups of n in `own`."""
-        pairs = (
-            (shared[:, None].expand(-1, groups, -1, -1, -1), mine.unflatten(1, (groups, -1)))
-            for shared, mine in zip(self, own, strict=True)
-        )
-        return KeysValues(*(torch.cat(pair, 2).flatten(0, 1) for pair in pairs))
+    def prepend_to(self, other: "KeysValues", groups: int) -> "KeysValues":
+        """Puts these N tokens before each of the G `groups` in `other` [B, G·n, h, d]. Returns [B·G, N + n, h, d]."""
+        return KeysValues(_prepend(self.keys, other.keys, groups), _prepend(self.values, other.values, groups))
 
 
-def attend(queries: Tensor, memory: KeysValues) -> Tensor:
-    """[B, N, h, d] → [B, N, h·d]. Every query reads every key, with the kernel that PyTorch chooses."""
-    q, k, v = (tensor.transpose(1, 2) for tensor in (queries, *memory))
+def _prepend(shared: Tensor, grouped: Tensor, groups: int) -> Tensor:
+    repeated = shared[:, None].expand(-1, groups, -1, -1, -1)
+    return torch.cat([repeated, grouped.unflatten(1, (groups, -1))], 2).flatten(0, 1)
+
+
+def attend(queries: Tensor, kv: KeysValues) -> Tensor:
+    """Attends from `queries` [B, N, h, d] to all of `kv`, with the kernel that PyTorch chooses. Returns [B, N, h·d]."""
+    q, k, v = (tensor.transpose(1, 2) for tensor in (queries, *kv))
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
 def frequencies(count: int, device: torch.device) -> Tensor:
+    """Returns the float64 frequencies 10000^(−i / count) of sinusoidal embeddings, for i from 0 to `count` − 1."""
     return 10000 ** (torch.arange(count, dtype=torch.float64, device=device) / -count)
 
 
 def rope_cache(grid: Sequence[int], head_dim: int, device: torch.device) -> Tensor:
-    """[2, N, 1, d]: what multiplies a channel, and what multiplies its partner, at each point of the grid.
+    """Computes RoPE's rotations for a grid of tokens. Each axis of the grid rotates its own part of a head.
 
-    It is no buffer, because casting the model to bf16 would cast a buffer too.
+    The result is not kept in a buffer, because casting the model to bf16 would cast a buffer too.
+
+    Args:
+        grid: The number of tokens along each axis: frames, rows and columns for video, or steps for actions.
+        head_dim: d, the size of a head. The first axis takes what is left after an even split.
+        device: Where to make the result.
+
+    Returns:
+        Float32 [2, N, 1, d]. For each channel of each token, it holds the cosine that multiplies the channel, and the
+        signed sine that multiplies the other channel of its pair.
     """
-    part = head_dim // len(grid)
-    sizes = [head_dim - part * (len(grid) - 1)] + [part] * (len(grid) - 1)
+    later_sizes = [head_dim // len(grid)] * (len(grid) - 1)
+    sizes = [head_dim - sum(later_sizes), *later_sizes]
     positions = torch.meshgrid(*(torch.arange(count, device=device) for count in grid), indexing="ij")
     angles = torch.cat(
         [axis.reshape(-1, 1) * frequencies(size // 2, device) for axis, size in zip(positions, sizes, strict=True)], 1
     )
     cos, sin = angles.cos(), angles.sin()
-    return torch.stack([torch.stack([cos, cos], -1), torch.stack([-sin, sin], -1)]).float().flatten(2)[:, :, None]
+    pairs = torch.stack([torch.stack([cos, cos], -1), torch.stack([-sin, sin], -1)])  # [2, N, d / 2, 2]
+    return pairs.float().flatten(2)[:, :, None]
 
 
-def apply_rope(x: Tensor, table: Tensor) -> Tensor:
-    """Turns channels (2j, 2j+1) of float32 [B, N, h, d] as complex numbers."""
+def apply_rope(x: Tensor, rope: Tensor) -> Tensor:
+    """Rotates channels (2j, 2j + 1) of float32 `x` [B, N, h, d] as complex numbers, by the `rope` of `rope_cache`."""
     pairs = x.unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():
-        # The compiler has no complex numbers, and fuses this into the norm before it.
-        return x * table[0] + pairs.flip(-1).flatten(-2) * table[1]
-    turns = torch.complex(table[0, ..., 1::2], table[1, ..., 1::2])
-    return torch.view_as_real(torch.view_as_complex(pairs) * turns).flatten(-2)
+        # The compiler has no complex numbers, and it fuses this form into the norm before it.
+        return x * rope[0] + pairs.flip(-1).flatten(-2) * rope[1]
+    rotations = torch.complex(rope[0, ..., 1::2], rope[1, ..., 1::2])
+    return torch.view_as_real(torch.view_as_complex(pairs) * rotations).flatten(-2)

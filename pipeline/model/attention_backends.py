@@ -1,7 +1,6 @@
 """Chooses the kernels behind attention. All of them give the same result, up to rounding."""
 
 import warnings
-from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from typing import get_args
@@ -13,29 +12,28 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.settings import AttentionBackend
 from wamkit.pipeline.model.attention import KeysValues, attend
-from wamkit.pipeline.model.block import Block
+from wamkit.pipeline.model.block import AttentionFunction, Block
 from wamkit.pipeline.model.network import WorldActionModel
 
 INSTALL_FLASH_ATTN = "pip install wheel && pip install --no-build-isolation --no-cache-dir 'flash-attn>=2.7,<3'"
 KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+ALL_KERNELS = (*KERNELS.values(), SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 
 
-def _attend_with(kernel: SDPBackend, queries: Tensor, memory: KeysValues) -> Tensor:
-    # The choice holds for the whole process, so the others stay allowed: another thread may be encoding text.
-    others = [
-        other for other in (*KERNELS.values(), SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH) if other != kernel
-    ]
+def _attend_with(kernel: SDPBackend, queries: Tensor, kv: KeysValues) -> Tensor:
+    # The choice holds for the whole process, so the other kernels stay allowed: another thread may be encoding text.
+    others = [other for other in ALL_KERNELS if other != kernel]
     with sdpa_kernel([kernel, *others], set_priority=True):
-        return attend(queries, memory)
+        return attend(queries, kv)
 
 
-def _attend_with_flash_attn(queries: Tensor, memory: KeysValues) -> Tensor:
+def _attend_with_flash_attn(queries: Tensor, kv: KeysValues) -> Tensor:
     from flash_attn import flash_attn_func
 
-    return flash_attn_func(queries, *memory).flatten(2)
+    return flash_attn_func(queries, *kv).flatten(2)
 
 
-BACKENDS: dict[AttentionBackend, Callable[[Tensor, KeysValues], Tensor]] = {
+BACKENDS: dict[AttentionBackend, AttentionFunction] = {
     "auto": attend,
     "cudnn": partial(_attend_with, KERNELS["cudnn"]),
     "flash": partial(_attend_with, KERNELS["flash"]),
@@ -44,12 +42,12 @@ BACKENDS: dict[AttentionBackend, Callable[[Tensor, KeysValues], Tensor]] = {
 
 
 def require_attention(setting: str, backend: AttentionBackend) -> None:
-    """Raises a UserError, which names `setting`, if that back end is unknown or not installed. It needs no GPU."""
+    """Raises a UserError, which names `setting`, if `backend` is unknown or not installed. It needs no GPU."""
     if backend not in BACKENDS:
         raise UserError(f"{setting}={backend!r} is not one of {format_list(get_args(AttentionBackend))}")
     if backend == "flash-attn":
         try:
-            # The compiled part, which flash-attn-4 lacks and which fails if it was built for another torch.
+            # This is the compiled part. flash-attn-4 lacks it, and it fails if it was built for another torch.
             import_module("flash_attn_2_cuda")
             import_module("flash_attn")
         except ImportError as error:
@@ -61,16 +59,17 @@ def require_attention(setting: str, backend: AttentionBackend) -> None:
 
 
 def use_attention(model: WorldActionModel, setting: str, backend: AttentionBackend, device: torch.device) -> None:
-    """Gives every block that back end. Raises a UserError, which names `setting`, if it cannot run on `device`."""
+    """Makes every block use `backend`. Raises a UserError, which names `setting`, if it cannot run on `device`."""
     require_attention(setting, backend)
     if backend != "auto":
-        _try_out(model, f"{setting}={backend}", backend, device)
+        _probe_backend(model, f"{setting}={backend}", backend, device)
     for module in model.modules():
         if isinstance(module, Block):
             module.attend = BACKENDS[backend]
 
 
-def _try_out(model: WorldActionModel, choice: str, backend: AttentionBackend, device: torch.device) -> None:
+def _probe_backend(model: WorldActionModel, choice: str, backend: AttentionBackend, device: torch.device) -> None:
+    """Runs `backend` once on a small input, so that a failure becomes a clear error that begins with `choice`."""
     if device.type != "cuda" or model.action.head.weight.dtype != torch.bfloat16:
         raise UserError(f"{choice} needs a GPU, and the precision bf16 or fp8; use auto")
     head_dim = model.architecture.head_dim
@@ -83,5 +82,6 @@ def _try_out(model: WorldActionModel, choice: str, backend: AttentionBackend, de
             else:
                 BACKENDS[backend](x, KeysValues(x, x))
     except RuntimeError as error:
-        gpu, cause = torch.cuda.get_device_name(device), str(error).splitlines()[0]
+        gpu = torch.cuda.get_device_name(device)
+        cause = str(error).splitlines()[0]
         raise UserError(f"{choice} does not run on {gpu} with heads of size {head_dim} ({cause}); use auto") from None

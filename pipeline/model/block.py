@@ -1,4 +1,7 @@
-"""The one transformer block of both experts. Shape letters are in batch.py."""
+"""The transformer block of both experts, which is Wan2.2's DiT block. Shape letters are in batch.py.
+
+Attribute names such as `norm3` and `ffn` are those of the released checkpoints.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -13,96 +16,123 @@ from wamkit.pipeline.model.attention import KeysValues, apply_rope, attend
 EPS = 1e-6
 
 T = TypeVar("T")
+AttentionFunction = Callable[[Tensor, KeysValues], Tensor]
 
 
-class Sizes(NamedTuple):
-    width: int
-    ffn: int
-    heads: int
-    head_dim: int
+class BlockSizes(NamedTuple):
+    """The sizes of one expert's blocks. Both experts have the same heads, so that one can attend to the other."""
+
+    width: int  # D
+    ffn: int  # the width inside the feed-forward network
+    heads: int  # h
+    head_dim: int  # d
 
     @property
-    def inner(self) -> int:
+    def inner_dim(self) -> int:
+        """h·d, the width of the queries, the keys and the values."""
         return self.heads * self.head_dim
 
 
-def recompute(cheap: Callable[..., T], *inputs: Any) -> T:
-    """Tells the compiler not to keep this large result for the backward pass, but to make it again there."""
+def recompute(function: Callable[..., T], *inputs: Any) -> T:
+    """Returns `function(*inputs)`. Compiled code does not keep the result for the backward pass, but computes it again.
+
+    Use it for results that are large and cheap. Uncompiled code simply calls the function.
+    """
     if torch.compiler.is_compiling() and torch.is_grad_enabled():
-        return checkpoint(cheap, *inputs, use_reentrant=False)
-    return cheap(*inputs)
+        return checkpoint(function, *inputs, use_reentrant=False)
+    return function(*inputs)
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """Returns the adaptive layer norm (adaLN) of `x`: LayerNorm(x) · (1 + scale) + shift."""
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=EPS), 1 + scale)
 
 
 class QKNorm(nn.Module):
-    """RMS norm across all heads together: [..., h·d] → float32 [..., h, d]."""
+    """The RMS norm of queries or keys. As in Wan2.2, it is taken across all heads together."""
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: BlockSizes) -> None:
         super().__init__()
-        self.head_dim, self.inner_dim = sizes.head_dim, sizes.inner
-        self.weight = nn.Parameter(torch.empty(sizes.inner))
+        self.head_dim = sizes.head_dim
+        self.inner_dim = sizes.inner_dim
+        self.weight = nn.Parameter(torch.empty(sizes.inner_dim))
 
     def mean_square(self, x: Tensor) -> Tensor:
+        """Returns the mean square [..., 1] of `x`. Tensor parallelism overrides it, to include other ranks' heads."""
         return (x * x).mean(-1, keepdim=True)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalises `x` [..., h·d] and splits it into heads. Returns float32 [..., h, d]."""
         x = x.float()
         return (x * torch.rsqrt(self.mean_square(x) + EPS) * self.weight).unflatten(-1, (-1, self.head_dim))
 
 
 class CrossAttentionKV(nn.Module):
-    """One layer's keys and values of the context.
+    """Projects the context, which is the instruction and the state, to one layer's cross-attention keys and values.
 
-    It stands apart from the block so that a sampler runs it once for all steps, and a block's shapes never vary.
+    It stands apart from the block, so that a sampler can run it once for all steps, and a block's shapes never vary.
     """
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: BlockSizes) -> None:
         super().__init__()
-        self.kv = nn.Linear(sizes.width, 2 * sizes.inner)
+        self.kv = nn.Linear(sizes.width, 2 * sizes.inner_dim)
         self.norm_k = QKNorm(sizes)
 
     def forward(self, rows: Tensor, index: Tensor) -> KeysValues:
-        """Distinct `rows` [R, D] are projected once, then spread to the positions `index` [B, L + 1]."""
+        """Projects the distinct `rows` [R, D] once, and looks up `index` [B, L + 1]. Returns [B, L + 1, h, d]."""
         k, v = self.kv(rows).chunk(2, -1)
         k = self.norm_k(k)
-        # Spread in float32: the gradients of a thousand padding positions are summed into one row.
-        spread = (F.embedding(index, t).to(rows.dtype).unflatten(-1, k.shape[1:]) for t in (k.flatten(1), v.float()))
-        return KeysValues(*spread)
+        # The lookup is in float32, because the gradients of a thousand padding positions are summed into one row.
+        tables = (k.flatten(1), v.float())
+        return KeysValues(*(F.embedding(index, table).to(rows.dtype).unflatten(-1, k.shape[1:]) for table in tables))
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, sizes: Sizes) -> None:
-        super().__init__()
-        self.qkv = nn.Linear(sizes.width, 3 * sizes.inner)
-        self.norm_q, self.norm_k = QKNorm(sizes), QKNorm(sizes)
-        self.o = nn.Linear(sizes.inner, sizes.width)
+    """Holds the weights of self-attention. `Block` decides which tokens attend to which."""
 
-    def project(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, KeysValues]:
-        """The queries are left raw, since the last layer may not need them."""
+    def __init__(self, sizes: BlockSizes) -> None:
+        super().__init__()
+        self.qkv = nn.Linear(sizes.width, 3 * sizes.inner_dim)
+        self.norm_q = QKNorm(sizes)
+        self.norm_k = QKNorm(sizes)
+        self.o = nn.Linear(sizes.inner_dim, sizes.width)
+
+    def project(self, x: Tensor, rope: Tensor) -> tuple[Tensor, KeysValues]:
+        """Projects `x` [B, G, N, D] to queries [B, G·N, h·d], and to finished keys and values [B, G·N, h, d].
+
+        The queries are neither normalised nor rotated yet, since the last layer may not need them.
+        """
         q, k, v = self.qkv(x.flatten(1, 2)).chunk(3, -1)
-        k = apply_rope(self.norm_k(k), rotation).to(v.dtype)
+        k = apply_rope(self.norm_k(k), rope).to(v.dtype)
         return q, KeysValues(k, v.view_as(k))
 
 
 class CrossAttention(nn.Module):
-    def __init__(self, sizes: Sizes) -> None:
-        super().__init__()
-        self.q = nn.Linear(sizes.width, sizes.inner)
-        self.norm_q = QKNorm(sizes)
-        self.o = nn.Linear(sizes.inner, sizes.width)
+    """Attention from the tokens to the context, whose keys and values come from `CrossAttentionKV`."""
 
-    def forward(self, x: Tensor, context: KeysValues, attend: Callable[[Tensor, KeysValues], Tensor]) -> Tensor:
+    def __init__(self, sizes: BlockSizes) -> None:
+        super().__init__()
+        self.q = nn.Linear(sizes.width, sizes.inner_dim)
+        self.norm_q = QKNorm(sizes)
+        self.o = nn.Linear(sizes.inner_dim, sizes.width)
+
+    def forward(self, x: Tensor, context_kv: KeysValues, attend: AttentionFunction) -> Tensor:
+        """Attends from `x` [B, G, N, D] to `context_kv` with the function `attend`. Returns [B, G, N, D]."""
         q = self.norm_q(self.q(x.flatten(1, 2))).to(x.dtype)
-        return self.o(attend(q, context)).view_as(x)
+        return self.o(attend(q, context_kv)).view_as(x)
 
 
 class Block(nn.Module):
-    def __init__(self, sizes: Sizes) -> None:
+    """One transformer layer: self-attention, cross-attention to the context, and a feed-forward network.
+
+    Its tokens come in G groups, each with one noise level. In the video expert a group is a latent frame: the current
+    frame attends only to itself, and the future frames attend to all frames. In the action expert a group is a chunk,
+    which attends to the video's keys and values and to itself.
+    """
+
+    def __init__(self, sizes: BlockSizes) -> None:
         super().__init__()
-        self.attend: Callable[[Tensor, KeysValues], Tensor] = attend  # `use_attention` chooses another
+        self.attend: AttentionFunction = attend  # `use_attention` may choose another.
         self.modulation = nn.Parameter(torch.empty(1, 6, sizes.width))
         self.self_attn = SelfAttention(sizes)
         self.norm3 = nn.LayerNorm(sizes.width, eps=EPS)
@@ -110,37 +140,64 @@ class Block(nn.Module):
         self.ffn = nn.Sequential(nn.Linear(sizes.width, sizes.ffn), nn.GELU("tanh"), nn.Linear(sizes.ffn, sizes.width))
 
     def forward(
-        self, x: Tensor, time: Tensor, rotation: Tensor, context: KeysValues, video: KeysValues | None, skip: int
+        self,
+        x: Tensor,
+        time_modulation: Tensor,
+        rope: Tensor,
+        context_kv: KeysValues,
+        video_kv: KeysValues | None,
+        kv_only_groups: int,
     ) -> tuple[Tensor, KeysValues]:
-        """Returns the tokens, and their keys and values.
+        """Runs the layer.
 
-        `x` is [B, G, N, D] and `time` [B, G, 6, D]: a group is a latent frame, or an action chunk. A chunk reads
-        `video` and itself. The first frame reads itself, and later frames read all frames. The first `skip` groups
-        give only keys and values, and are left out of the returned tokens.
+        Args:
+            x: The tokens [B, G, N, D].
+            time_modulation: Each group's shift, scale and gate [B, G, 6, D], for self-attention and then for `ffn`.
+            rope: The rotations of the G·N tokens, from `rope_cache`.
+            context_kv: This layer's keys and values of the instruction and the state.
+            video_kv: This layer's keys and values of video tokens from another pass, to which every group attends
+                beside itself. With None, the groups are the frames of a video.
+            kv_only_groups: How many leading groups are needed only for their keys and values, and skip the rest.
+
+        Returns:
+            The new tokens [B, G - kv_only_groups, N, D], and the keys and values [B, G·N, h, d] of all groups.
         """
-        _, groups, size, _ = x.shape
-        shift1, scale1, *later = (time + self.modulation)[:, :, :, None].unbind(2)
-        q, own = self.self_attn.project(modulate(x, shift1, scale1), rotation)
-        if skip:
-            x, later = x[:, skip:], [vector[:, skip:] for vector in later]
-        if skip == groups:
-            return x, own
+        _, groups, tokens, _ = x.shape
+        attn_shift, attn_scale, *later_vectors = (time_modulation + self.modulation)[:, :, :, None].unbind(2)
+        q, kv = self.self_attn.project(modulate(x, attn_shift, attn_scale), rope)
+        if kv_only_groups:
+            x = x[:, kv_only_groups:]
+            later_vectors = [vector[:, kv_only_groups:] for vector in later_vectors]
+        if kv_only_groups == groups:
+            return x, kv
+        attn_gate, ffn_shift, ffn_scale, ffn_gate = later_vectors
 
-        q = apply_rope(self.self_attn.norm_q(q), rotation).to(q.dtype)
-        if video is not None:
-            # Each draw of action noise needs a copy of the video's keys and values, which is too much to keep.
-            memory = recompute(video.before_each, own, groups) if groups > 1 else video.before_each(own, groups)
-            read = self.attend(q.reshape(-1, size, *q.shape[2:]), memory)
-        elif groups == 1:
-            read = self.attend(q, own)
+        q = apply_rope(self.self_attn.norm_q(q), rope).to(q.dtype)
+        if video_kv is None:
+            attended = self._attend_within_video(q, kv, tokens, with_current=not kv_only_groups)
         else:
-            current, future = q.split([size, (groups - 1) * size], 1)
-            read = self.attend(future, own)
-            if not skip:
-                read = torch.cat([self.attend(current, own.first(size)), read], 1)
+            attended = self._attend_to_video(q, kv, video_kv, groups)
+        x = torch.addcmul(x, attn_gate, self.self_attn.o(attended).view_as(x))
 
-        gate1, shift2, scale2, gate2 = later
-        x = torch.addcmul(x, gate1, self.self_attn.o(read).view_as(x))
-        x = x + self.cross_attn(self.norm3(x), context, self.attend)
+        x = x + self.cross_attn(self.norm3(x), context_kv, self.attend)
+
         up, gelu, down = self.ffn
-        return torch.addcmul(x, gate2, down(recompute(gelu, up(recompute(modulate, x, shift2, scale2))))), own
+        hidden = recompute(gelu, up(recompute(modulate, x, ffn_shift, ffn_scale)))
+        return torch.addcmul(x, ffn_gate, down(hidden)), kv
+
+    def _attend_within_video(self, q: Tensor, kv: KeysValues, frame_tokens: int, with_current: bool) -> Tensor:
+        """Lets the future frames attend to all frames, and the current frame, if it is wanted, to itself."""
+        future_tokens = q.shape[1] - frame_tokens
+        if not future_tokens:
+            return self.attend(q, kv)
+        current_q, future_q = q.split([frame_tokens, future_tokens], 1)
+        future = self.attend(future_q, kv)
+        if not with_current:
+            return future
+        return torch.cat([self.attend(current_q, kv.prefix(frame_tokens)), future], 1)
+
+    def _attend_to_video(self, q: Tensor, kv: KeysValues, video_kv: KeysValues, groups: int) -> Tensor:
+        """Lets each group attend to `video_kv` and to itself, but to no other group."""
+        # Each draw of action noise needs its own copy of the video's keys and values, which is too much to keep.
+        joined = recompute(video_kv.prepend_to, kv, groups) if groups > 1 else video_kv.prepend_to(kv, groups)
+        return self.attend(q.reshape(-1, q.shape[1] // groups, *q.shape[2:]), joined)

@@ -17,11 +17,11 @@ FOR_ANY_ROWS = {"triton.mix_order_reduction": False}
 
 
 def compile_blocks(model: nn.Module, backend: Any = "inductor", fullgraph: bool = False) -> None:
-    """Compiles each block and context reader of `model` in place, with those arguments of `torch.compile`."""
+    """Compiles each `Block` and `CrossAttentionKV` of `model` in place. The other arguments are `torch.compile`'s."""
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, RECOMPILE_LIMIT)
     compiled = partial(torch.compile, backend=backend, fullgraph=fullgraph, dynamic=False)
-    # `forward` rather than the module, so that ZeRO 3's hooks on the module stay outside the graph.
+    # Only `forward` is compiled, so that ZeRO 3's hooks on the module stay outside the graph.
     for module in model.modules():
         if isinstance(module, Block):
             module.forward = compiled(module.forward)  # type: ignore[method-assign]
@@ -31,7 +31,7 @@ def compile_blocks(model: nn.Module, backend: Any = "inductor", fullgraph: bool 
 
 
 def _with_any_rows(forward: Callable[..., KeysValues], rows: Tensor, index: Tensor) -> KeysValues:
-    # The number of distinct text rows changes from batch to batch.
-    # A hook cannot mark it, since ZeRO 3's own hook replaces the tensor afterwards.
+    # The number of distinct text rows changes from batch to batch, so it is marked as dynamic.
+    # A hook cannot do that, since ZeRO 3's own hook replaces the tensor afterwards.
     torch._dynamo.maybe_mark_dynamic(rows, 0)
     return forward(rows, index)

@@ -1,4 +1,7 @@
-"""Flow matching: noise levels, their loss weights, and each sample's noise. τ = 1 is pure noise."""
+"""Flow matching: noise levels, their loss weights, and each sample's noise.
+
+Data x at the noise level τ is (1 − τ)·x + τ·noise, so τ = 0 is clean and τ = 1 is pure noise.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,45 +17,63 @@ from wamkit.pipeline.model.batch import Batch, Noise
 Level = TypeVar("Level", float, Tensor)
 
 
-def shifted(u: Level, shift: float) -> Level:
+def shift_tau(u: Level, shift: float) -> Level:
+    """Maps `u` in [0, 1] to a noise level τ in [0, 1]. A `shift` above 1 moves τ toward pure noise."""
     return shift * u / (1 + (shift - 1) * u)
 
 
 def sampling_times(steps: int, shift: float) -> list[float]:
-    """τ from 1 down to 0, `steps` + 1 values."""
-    return [shifted(1 - k / steps, shift) for k in range(steps + 1)]
+    """Returns the `steps` + 1 noise levels that the sampler visits, from 1 down to 0."""
+    return [shift_tau(1 - k / steps, shift) for k in range(steps + 1)]
 
 
 class LossWeight:
-    """w(τ): a bell around ½ that is 0 at both ends and has mean 1 over the τ drawn with this shift."""
+    """w(τ), the weight of a sample's loss. It is a bell around τ = ½ that is 0 at both ends.
+
+    Args:
+        shift: The shift with which τ is drawn. The weight's mean over those τ is 1.
+    """
 
     def __init__(self, shift: float) -> None:
-        grid = shifted(torch.arange(1, 1001, dtype=torch.float64, device="cpu") / 1000, shift)
-        self.mean = self._bell(grid).mean().item()
+        taus = shift_tau(torch.arange(1, 1001, dtype=torch.float64, device="cpu") / 1000, shift)
+        self._mean = self._bell(taus).mean().item()
 
     def __call__(self, tau: Tensor) -> Tensor:
-        return self._bell(tau) / self.mean
+        """Returns the weight of each `tau`."""
+        return self._bell(tau) / self._mean
 
     @staticmethod
     def _bell(tau: Tensor) -> Tensor:
-        # exp(−2(τ − ½)²) − exp(−½), in a form that keeps its digits near the ends.
+        # This is exp(−2(τ − ½)²) − exp(−½), in a form that keeps its digits near the ends.
         return math.exp(-0.5) * torch.expm1(2 * tau * (1 - tau))
 
 
 def draw_noise(architecture: Architecture, batch: Batch, seed: int, numbers: Sequence[int], draws: int = 1) -> Noise:
-    """The noise and τ of samples `numbers` of a run. Each depends on the seed and its number alone."""
+    """Draws the noise and the τ of a batch, on the CPU. Those of a sample depend only on the seed and its number.
+
+    Args:
+        architecture: Gives each expert's shift, and the probability of τ-mixing.
+        batch: Gives the shapes.
+        seed: The run's seed.
+        numbers: Each sample's number in the run.
+        draws: M, the number of action noises for each sample.
+    """
+    size = len(numbers)
     video = np.empty(batch.latents[:, :, 1:].shape, np.float32)
-    action = np.empty((len(numbers), draws, *batch.actions.shape[1:]), np.float32)
-    u_video, u_action, u_mix = np.empty(len(numbers)), np.empty((len(numbers), draws)), np.empty(len(numbers))
+    action = np.empty((size, draws, *batch.actions.shape[1:]), np.float32)
+    u_video = np.empty(size)
+    u_action = np.empty((size, draws))
+    u_mixing = np.empty(size)
     for row, number in enumerate(numbers):
         generator = np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=(number,))))
-        u_video[row], u_action[row, 0], u_mix[row] = generator.random(3)
+        u_video[row], u_action[row, 0], u_mixing[row] = generator.random(3)
         generator.standard_normal(dtype=np.float32, out=action[row, 0])
         generator.standard_normal(dtype=np.float32, out=video[row])
-        # Further draws come last, so that their count changes nothing else.
+        # Further action draws come last, so that their number changes nothing else.
         generator.random(out=u_action[row, 1:])
         generator.standard_normal(dtype=np.float32, out=action[row, 1:])
-    tau_video = shifted(torch.from_numpy(u_video), architecture.video_shift)
-    tau_video[torch.from_numpy(u_mix) < architecture.row.p] = 1
-    tau_action = shifted(torch.from_numpy(u_action), architecture.action_shift)
+    tau_video = shift_tau(torch.from_numpy(u_video), architecture.video_shift)
+    # τ-mixing makes the future of some samples pure noise, which is what Simple-WAM's actions see when it acts.
+    tau_video[torch.from_numpy(u_mixing) < architecture.row.p] = 1
+    tau_action = shift_tau(torch.from_numpy(u_action), architecture.action_shift)
     return Noise(torch.from_numpy(video), torch.from_numpy(action), tau_video.float(), tau_action.float())

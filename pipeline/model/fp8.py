@@ -9,7 +9,7 @@ from wamkit.pipeline.model.network import WorldActionModel
 
 
 def require_fp8(setting: str, device: torch.device | None) -> None:
-    """Without a device, only the installation is checked."""
+    """Raises a UserError, which names `setting`, if torchao is missing or `device` is a GPU without FP8 units."""
     if not find_spec("torchao"):
         raise UserError(f"{setting} needs torchao; in a clone, run: pip install '.[fp8]'")
     if device and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
@@ -18,7 +18,10 @@ def require_fp8(setting: str, device: torch.device | None) -> None:
 
 
 def train_in_fp8(model: WorldActionModel, device: torch.device | None) -> None:
-    """The video expert's blocks, forward and backward, with one scale for each tensor. A CPU emulates the rounding."""
+    """Makes the video blocks multiply in FP8, forward and backward, with one scale for each tensor.
+
+    If `device` is a CPU, the rounding is emulated.
+    """
     require_fp8("train.precision=fp8", device)
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 

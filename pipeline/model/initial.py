@@ -1,4 +1,4 @@
-"""Starting values of single weights: random, or the action expert's from the video expert's."""
+"""Initial values of single weights: random ones, or the action expert's as resized from the video expert's."""
 
 import math
 import zlib
@@ -15,7 +15,10 @@ ROBOT_WEIGHTS = ("mixtures.action.action_encoder.", "mixtures.action.head.", "pr
 
 
 def random_weight(name: str, shapes: Shapes, seed: int) -> Tensor:
-    """PyTorch's usual start for that stored weight. It depends on the seed and name alone, so on no layout."""
+    """Returns PyTorch's usual initial value for the stored weight `name`, given the `shapes` of all weights.
+
+    The value depends only on `seed` and the name, so it is the same in every parallel layout.
+    """
     shape = shapes[name]
     layer, _, kind = name.rpartition(".")
     if layer.rpartition(".")[2].startswith("norm"):
@@ -23,12 +26,13 @@ def random_weight(name: str, shapes: Shapes, seed: int) -> Tensor:
     generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
     if kind == "modulation":
         return torch.from_numpy(generator.standard_normal(shape, np.float32)).div_(math.sqrt(shape[-1]))
-    bound = 1 / math.sqrt(math.prod(shapes[f"{layer}.weight"][1:]))
+    fan_in = math.prod(shapes[f"{layer}.weight"][1:])
+    bound = 1 / math.sqrt(fan_in)
     return torch.from_numpy(generator.random(shape, np.float32)).sub_(0.5).mul_(2 * bound)
 
 
 def resize_weight(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """A video expert's tensor at the action expert's `shape`."""
+    """Resizes a `tensor` of the video expert to the action expert's `shape`, by linear interpolation on each axis."""
     resized = tensor.float()
     for axis, size in enumerate(shape):
         if resized.shape[axis] != size:
@@ -36,6 +40,6 @@ def resize_weight(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
             stretched = F.interpolate(lines.reshape(1, -1, lines.shape[-1]), size, mode="linear", align_corners=True)
             resized = stretched.view(*lines.shape[:-1], size).movedim(-1, axis)
     if len(shape) > 1:
-        # Keeps the size of a layer's output when it has fewer inputs.
+        # This keeps the magnitude of a layer's output when it has fewer inputs.
         resized = resized * math.sqrt(tensor.shape[-1] / shape[-1])
     return resized.contiguous()

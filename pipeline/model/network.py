@@ -1,193 +1,34 @@
-"""The world action model: a video expert, and an action expert that reads its keys and values layer by layer."""
+"""The world action model, which joins the video expert and the action expert. Shape letters are in batch.py."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from wamkit.configs.model import Architecture
-from wamkit.configs.spec import LATENT_CHANNELS, LATENT_FRAMES, PATCH, ModelSpec
-from wamkit.pipeline.model.attention import KeysValues, frequencies, rope_cache
+from wamkit.configs.spec import LATENT_CHANNELS, LATENT_FRAMES, ModelSpec
+from wamkit.pipeline.model.attention import KeysValues
 from wamkit.pipeline.model.batch import Conditions
-from wamkit.pipeline.model.block import Block, CrossAttentionKV, Sizes, modulate
+from wamkit.pipeline.model.experts import ActionExpert, Context, TimeConditioning, VideoExpert
 
-
-class Context(NamedTuple):
-    rows: Tensor  # [R + B, E]: the distinct text rows, then each sample's state row
-    positions: Tensor  # [B, L + 1] into `rows`
-
-
-class TimeConditioning(NamedTuple):
-    """What an expert makes of its tokens' times and places. Without gradients, B may be 1 for a whole batch."""
-
-    embedding: Tensor  # [B, G, D]
-    vectors: Tensor  # [B, G, 6, D]
-    rotation: Tensor
-
-    def rows(self) -> list["TimeConditioning"]:
-        pairs = zip(self.embedding.split(1), self.vectors.split(1), strict=True)
-        return [TimeConditioning(*pair, self.rotation) for pair in pairs]
-
-
-class Expert(nn.Module):
-    def __init__(self, a: Architecture, width: int, ffn: int, text_dim: int) -> None:
-        super().__init__()
-        self.sizes = Sizes(width, ffn, a.heads, a.head_dim)
-        self.freq_dim = a.freq_dim
-        self.time_dtype = torch.bfloat16 if a.round_times else torch.float32
-        self.activation_checkpointing = False  # keep only each block's input for the backward pass
-        self.text_embedding = nn.Sequential(nn.Linear(text_dim, width), nn.GELU("tanh"), nn.Linear(width, width))
-        self.time_embedding = nn.Sequential(nn.Linear(a.freq_dim, width), nn.SiLU(), nn.Linear(width, width))
-        self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
-        self.readers = nn.ModuleList(CrossAttentionKV(self.sizes) for _ in range(a.layers))
-        self.blocks = nn.ModuleList(Block(self.sizes) for _ in range(a.layers))
-
-    def context_kv(self, context: Context) -> Iterator[KeysValues]:
-        """Each layer's keys and values of the context, made when that layer asks for them."""
-        rows = self.text_embedding(context.rows)
-        for reader in self.readers:
-            yield reader(rows, context.positions)
-
-    def embed_time(self, tau: Tensor) -> tuple[Tensor, Tensor]:
-        """τ [...] → the embedding [..., D] and the blocks' six vectors [..., 6, D]."""
-        # Angles reach 1000, where float32 would keep only four decimals.
-        angles = (1000 * tau).to(self.time_dtype).double()[..., None] * frequencies(self.freq_dim // 2, tau.device)
-        dtype = next(self.time_embedding.parameters()).dtype
-        embedding = self.time_embedding(torch.cat([angles.cos(), angles.sin()], -1).to(dtype))
-        return embedding, self.time_projection(embedding).unflatten(-1, (6, -1))
-
-    def run_blocks(
-        self,
-        x: Tensor,
-        timing: TimeConditioning,
-        context: Iterable[KeysValues],
-        video: Sequence[KeysValues] | None = None,
-        skip: int = 0,
-    ) -> tuple[Tensor, list[KeysValues]]:
-        """The output of all but the first `skip` groups, and every layer's keys and values."""
-        memory, recompute = [], self.activation_checkpointing and torch.is_grad_enabled()
-        for layer, (block, text) in enumerate(zip(self.blocks, context, strict=True)):
-            run = partial(checkpoint, block, use_reentrant=False) if recompute else block
-            is_last = layer == len(self.blocks) - 1
-            x, own = run(
-                x, timing.vectors, timing.rotation, text, video[layer] if video else None, skip if is_last else 0
-            )
-            memory.append(own)
-        return x, memory
-
-
-class PatchEmbedding(nn.Conv3d):
-    """A convolution whose stride is its size is one matrix product: [B, C, T, H, W] → [B, T, N, D]."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        cells = input.unflatten(4, (-1, PATCH)).unflatten(3, (-1, PATCH))
-        patches = cells.permute(0, 2, 3, 5, 1, 4, 6).flatten(4).flatten(2, 3)
-        return F.linear(patches.to(self.weight.dtype), self.weight.flatten(1), self.bias)
-
-
-class VideoHead(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.modulation = nn.Parameter(torch.empty(1, 2, width))
-        self.head = nn.Linear(width, PATCH * PATCH * LATENT_CHANNELS)
-
-    def forward(self, x: Tensor, time_embedding: Tensor, rows: int) -> Tensor:
-        """[B, T, N, D] → [B, C, T, H, W]."""
-        shift, scale = (self.modulation + time_embedding[:, :, None])[:, :, :, None].unbind(2)
-        patches = self.head(modulate(x, shift, scale)).unflatten(3, (PATCH, PATCH, -1)).unflatten(2, (rows, -1))
-        return patches.permute(0, 6, 1, 2, 4, 3, 5).flatten(5, 6).flatten(3, 4)
-
-
-class VideoExpert(Expert):
-    def __init__(self, a: Architecture, text_dim: int) -> None:
-        super().__init__(a, a.width, a.ffn, text_dim)
-        self.patch_embedding = PatchEmbedding(LATENT_CHANNELS, a.width, (1, PATCH, PATCH), (1, PATCH, PATCH))
-        self.head = VideoHead(a.width)
-
-    def time_conditioning(self, tau: Tensor, shape: Sequence[int]) -> TimeConditioning:
-        """For latents whose `shape` ends in T, H, W, with the future at τ [B]."""
-        frames, height, width = shape[-3:]
-        # A sample has one time for each frame, not one for each token.
-        times = self.embed_time(F.pad(tau[:, None].expand(-1, frames - 1), (1, 0)))
-        grid = (frames, height // PATCH, width // PATCH)
-        return TimeConditioning(*times, rope_cache(grid, self.sizes.head_dim, tau.device))
-
-    def forward(
-        self,
-        latents: Tensor,
-        timing: TimeConditioning,
-        context: Iterable[KeysValues],
-        predict_from: int,
-        earlier: Sequence[KeysValues] | None = None,
-    ) -> tuple[Tensor, list[KeysValues]]:
-        """The velocity of latent frames `predict_from`…, and every layer's keys and values.
-
-        Frame 0 is clean and reads only itself, so its keys and values from an `earlier` pass need no second run.
-        """
-        _, _, frames, height, _ = latents.shape
-        if earlier is None:
-            x, memory = self.run_blocks(self.patch_embedding(latents), timing, context, skip=predict_from)
-        else:
-            x, memory = self._run_future(latents, timing, context, earlier, keys_only=predict_from == frames)
-        if predict_from == frames:
-            return latents[:, :, frames:], memory
-        return self.head(x, timing.embedding[:, predict_from:], height // PATCH).float(), memory
-
-    def _run_future(
-        self,
-        latents: Tensor,
-        timing: TimeConditioning,
-        context: Iterable[KeysValues],
-        earlier: Sequence[KeysValues],
-        keys_only: bool,
-    ) -> tuple[Tensor, list[KeysValues]]:
-        """The future frames share a time, so they are one group that reads the current frame, as actions read video."""
-        x = self.patch_embedding(latents[:, :, 1:])
-        batch, _, size, width = x.shape
-        current = [layer.first(size) for layer in earlier]
-        timing = TimeConditioning(timing.embedding[:, 1:2], timing.vectors[:, 1:2], timing.rotation[:, size:])
-        x, own = self.run_blocks(x.view(batch, 1, -1, width), timing, context, current, skip=int(keys_only))
-        memory = [layer.before_each(future, 1) for layer, future in zip(current, own, strict=True)]
-        return x.view(batch, -1, size, width), memory
-
-
-class ActionExpert(Expert):
-    def __init__(self, a: Architecture, text_dim: int, action_dim: int) -> None:
-        super().__init__(a, a.action_width, a.action_ffn, text_dim)
-        self.action_encoder = nn.Linear(action_dim, a.action_width)
-        self.head = nn.Linear(a.action_width, action_dim)
-
-    def time_conditioning(self, tau: Tensor, length: int) -> TimeConditioning:
-        """For chunks of `length` actions, at τ [B, M]."""
-        rotation = rope_cache([length], self.sizes.head_dim, tau.device)
-        return TimeConditioning(*self.embed_time(tau), rotation.repeat(1, tau.shape[1], 1, 1))
-
-    def forward(
-        self, actions: Tensor, timing: TimeConditioning, context: Iterable[KeysValues], video: Sequence[KeysValues]
-    ) -> Tensor:
-        """The velocity of `actions` [B, M, K, A]."""
-        x = self.action_encoder(actions.to(self.action_encoder.weight.dtype))
-        x, _ = self.run_blocks(x, timing, context, video)
-        return self.head(x).float()
-
-
-class FutureQueries(nn.Module):
-    """A learned latent value for each place of the future."""
-
-    def __init__(self, latent_size: tuple[int, int]) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(LATENT_CHANNELS, LATENT_FRAMES - 1, *latent_size))
-
-    def forward(self, zeros: Tensor) -> Tensor:
-        return zeros + self.weight
+__all__ = ["Context", "WorldActionModel"]
 
 
 class WorldActionModel(nn.Module):
-    """Build it on the meta device: its weights come from `weights.py` and `initial.py`, never from here."""
+    """A video expert that predicts the future, and an action expert that attends to its keys and values in each layer.
+
+    No video token attends to an action, so the video expert runs first and the action expert after it. Both attend to
+    the instruction and the state by cross-attention.
+
+    The constructor does not initialise the weights. Make the model with `on_meta`, and fill it with `load_weights`.
+
+    Args:
+        architecture: The sizes of the experts, and the paradigm.
+        text_dim: E, the width of the text embeddings.
+        action_dim: A, the number of values in an action.
+        state_dim: S, the number of values in a state. It is 0 for a model without one.
+        latent_size: H and W, the rows and columns of a latent frame.
+    """
 
     def __init__(
         self, architecture: Architecture, text_dim: int, action_dim: int, state_dim: int, latent_size: tuple[int, int]
@@ -198,47 +39,92 @@ class WorldActionModel(nn.Module):
         self.video = VideoExpert(architecture, text_dim)
         self.action = ActionExpert(architecture, text_dim, action_dim)
         self.proprio_encoder = nn.Linear(state_dim, text_dim) if state_dim else None
-        self.future_queries = FutureQueries(latent_size) if architecture.future == "queries" else None
+        self.future_queries = _FutureQueries(latent_size) if architecture.future == "queries" else None
 
     @classmethod
     def on_meta(cls, spec: ModelSpec) -> "WorldActionModel":
+        """Returns the model for `spec` on the meta device, where its weights have shapes but take no memory."""
         inputs = spec.inputs
         with torch.device("meta"):
             return cls(spec.architecture, inputs.text_dim, inputs.action_dim, inputs.state_dim, inputs.latent_size)
 
-    def context(self, conditions: Conditions) -> Context:
-        dtype = self.action.head.weight.dtype
-        rows = conditions.text.to(dtype)
-        state_row = torch.zeros_like(conditions.text_index[:, 0])  # the zero row, for a sample with no state
-        if self.proprio_encoder is not None:
-            own_row = rows.shape[0] + torch.arange(state_row.shape[0], device=rows.device)
-            state_row = torch.where(conditions.has_state, own_row, state_row)
-            rows = torch.cat([rows, self.proprio_encoder(conditions.state.to(dtype))])
-        return Context(rows, torch.cat([conditions.text_index, state_row[:, None]], 1))
-
-    def context_kv(self, context: Context) -> list[KeysValues]:
-        """The context's keys and values for each video layer, and then for each action layer."""
-        return [*self.video.context_kv(context), *self.action.context_kv(context)]
-
-    def seen_by_actions(self, memory: list[KeysValues], frames: int) -> list[KeysValues]:
-        return memory if self.sees_future else [layer.first(layer.keys.shape[1] // frames) for layer in memory]
-
-    def read_filled(self, latents: Tensor, at_one: TimeConditioning, context: Iterable[KeysValues]) -> list[KeysValues]:
-        """The keys and values of a pass at τ = 1, with zeros or learned queries in place of the future."""
-        future = torch.zeros_like(latents[:, :, 1:])
-        filled = torch.cat([latents[:, :, :1], self.future_queries(future) if self.future_queries else future], 2)
-        return self.video(filled, at_one, context, predict_from=filled.shape[2])[1]
-
     def forward(
         self, latents: Tensor, actions: Tensor, tau_video: Tensor, tau_action: Tensor, conditions: Conditions
     ) -> tuple[Tensor, Tensor]:
-        """The velocities of the future frames [B, C, T - 1, H, W] and of the actions [B, M, K, A]."""
+        """Runs both experts once, as in training. sampler.py runs them for acting.
+
+        Args:
+            latents: The clean current frame, followed by the noised future [B, C, T, H, W].
+            actions: The noised actions [B, M, K, A].
+            tau_video: The noise level [B] of the future.
+            tau_action: The noise level [B, M] of each chunk.
+            conditions: The instruction and the state.
+
+        Returns:
+            The float32 velocities of the future [B, C, T - 1, H, W] and of the actions [B, M, K, A]. A velocity
+            estimates the noise minus the clean data.
+        """
         context = self.context(conditions)
-        timing = self.video.time_conditioning(tau_video, latents.shape)
-        video_velocity, memory = self.video(latents, timing, self.video.context_kv(context), predict_from=1)
+
+        video_time = self.video.time_conditioning(tau_video, latents.shape)
+        video_velocity, video_kv = self.video(latents, video_time, self.video.context_kv(context), predict_from=1)
         if self.architecture.future != "noise":
-            at_one = self.video.time_conditioning(torch.ones_like(tau_video), latents.shape)
-            memory = self.read_filled(latents, at_one, self.video.context_kv(context))
-        memory = self.seen_by_actions(memory, latents.shape[2])
-        timing = self.action.time_conditioning(tau_action, actions.shape[2])
-        return video_velocity, self.action(actions, timing, self.action.context_kv(context), memory)
+            at_tau1 = self.video.time_conditioning(torch.ones_like(tau_video), latents.shape)
+            video_kv = self.placeholder_future_kv(latents, at_tau1, self.video.context_kv(context))
+        video_kv = self.visible_to_actions(video_kv, latents.shape[2])
+
+        action_time = self.action.time_conditioning(tau_action, actions.shape[2])
+        action_velocity = self.action(actions, action_time, self.action.context_kv(context), video_kv)
+        return video_velocity, action_velocity
+
+    def context(self, conditions: Conditions) -> Context:
+        """Returns the context of `conditions`, in which the embedded state is one more position after the text."""
+        dtype = self.action.head.weight.dtype
+        rows = conditions.text.to(dtype)
+        state_index = torch.zeros_like(conditions.text_index[:, 0])  # A sample with no state gets the zero row.
+        if self.proprio_encoder is not None:
+            appended_index = rows.shape[0] + torch.arange(state_index.shape[0], device=rows.device)
+            state_index = torch.where(conditions.has_state, appended_index, state_index)
+            rows = torch.cat([rows, self.proprio_encoder(conditions.state.to(dtype))])
+        return Context(rows, torch.cat([conditions.text_index, state_index[:, None]], 1))
+
+    def context_kv(self, context: Context) -> list[KeysValues]:
+        """Returns the keys and values of `context` for each video layer, and then for each action layer."""
+        return [*self.video.context_kv(context), *self.action.context_kv(context)]
+
+    def visible_to_actions(self, video_kv: list[KeysValues], frames: int) -> list[KeysValues]:
+        """Returns the part of `video_kv` that actions attend to: all `frames`, or under `latent` only the current."""
+        if self.sees_future:
+            return video_kv
+        return [kv.prefix(kv.keys.shape[1] // frames) for kv in video_kv]
+
+    def placeholder_future_kv(
+        self, latents: Tensor, at_tau1: TimeConditioning, context_kv: Iterable[KeysValues]
+    ) -> list[KeysValues]:
+        """Runs a video pass with zeros or learned queries in place of the future, for the ablations of `model.future`.
+
+        Args:
+            latents: The latents [B, C, T, H, W], of which only the current frame is used.
+            at_tau1: The video expert's conditioning at τ = 1.
+            context_kv: Each video layer's keys and values of the context.
+
+        Returns:
+            Each layer's keys and values.
+        """
+        future = torch.zeros_like(latents[:, :, 1:])
+        if self.future_queries is not None:
+            future = self.future_queries(future)
+        filled = torch.cat([latents[:, :, :1], future], 2)
+        _, video_kv = self.video(filled, at_tau1, context_kv, predict_from=filled.shape[2])
+        return video_kv
+
+
+class _FutureQueries(nn.Module):
+    """A learned latent value for each place of the future."""
+
+    def __init__(self, latent_size: tuple[int, int]) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(LATENT_CHANNELS, LATENT_FRAMES - 1, *latent_size))
+
+    def forward(self, zeros: Tensor) -> Tensor:
+        return zeros + self.weight

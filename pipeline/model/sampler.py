@@ -1,6 +1,7 @@
-"""The one sampler of all paradigms."""
+"""The Euler sampler, which turns noise into actions under all three paradigms. Shape letters are in batch.py."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,107 +10,147 @@ from torch.nn import functional as F
 
 from wamkit.pipeline.model.attention import KeysValues
 from wamkit.pipeline.model.batch import Conditions
+from wamkit.pipeline.model.experts import TimeConditioning
 from wamkit.pipeline.model.flow import sampling_times
-from wamkit.pipeline.model.network import TimeConditioning, WorldActionModel
+from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.streams import NO_SIDE_STREAM, SideStream
 
 
 class Prediction(NamedTuple):
+    """What the sampler returns."""
+
     actions: Tensor  # [B, K, A], normalised
-    latents: Tensor | None  # [B, C, T, H, W]: the current frame and the imagined future, if asked for
+    latents: Tensor | None  # [B, C, T, H, W]; the current frame and the imagined future, if that was asked for
 
 
-class Step(NamedTuple):
-    timing: TimeConditioning
-    length: float  # the change in τ
+class EulerStep(NamedTuple):
+    """One step of one expert: x becomes x + delta_tau · velocity."""
+
+    time: TimeConditioning  # at the τ from which the step starts
+    delta_tau: float  # negative, since sampling goes from τ = 1 to τ = 0
 
 
 class SamplingSchedule(NamedTuple):
-    """Each expert's Euler steps. They depend on the weights and shapes alone, so a policy makes them once."""
+    """Each expert's Euler steps. They depend only on the weights and the shapes, so a policy builds them once."""
 
-    video: list[Step]
-    action: list[Step]
-    video_steps: int  # the passes that the actions read
-    imagine: bool  # go on to denoise the whole future, which leaves the actions as they are
+    video: list[EulerStep]
+    action: list[EulerStep]
+    video_steps: int  # how many video passes the actions attend to
+    imagine: bool  # whether to go on and denoise the whole future, which leaves the actions as they are
 
     @classmethod
     def build(
         cls, model: WorldActionModel, future_shape: Sequence[int], horizon: int, imagine: bool, device: torch.device
     ) -> "SamplingSchedule":
-        a = model.architecture
-        future, height, width = future_shape[-3:]
-        shape = (1 + future if model.sees_future or imagine else 1, height, width)
-        video, action = (sampling_times(a.action_steps, shift) for shift in (a.video_shift, a.action_shift))
-        passes = a.action_steps if imagine else a.row.video_steps
-        return cls(
-            _steps(video, model.video.time_conditioning(_levels(video[:passes], device), shape)),
-            _steps(action, model.action.time_conditioning(_levels(action[:-1], device)[:, None], horizon)),
-            a.row.video_steps,
-            imagine,
-        )
+        """Computes the schedule that the model's architecture asks for.
+
+        Args:
+            model: The model, with its weights.
+            future_shape: A shape that ends in the future's T - 1, H and W.
+            horizon: K, the number of actions in a chunk.
+            imagine: Whether the whole future is to be denoised too.
+            device: The model's device.
+        """
+        architecture = model.architecture
+        future_frames, height, width = future_shape[-3:]
+        frames = 1 + future_frames if model.sees_future or imagine else 1
+        video_passes = architecture.action_steps if imagine else architecture.row.video_steps
+
+        video_taus = sampling_times(architecture.action_steps, architecture.video_shift)
+        action_taus = sampling_times(architecture.action_steps, architecture.action_shift)
+        video = model.video.time_conditioning(_as_tensor(video_taus[:video_passes], device), (frames, height, width))
+        action = model.action.time_conditioning(_as_tensor(action_taus[:-1], device)[:, None], horizon)
+        video_steps = architecture.row.video_steps
+        return cls(_euler_steps(video_taus, video), _euler_steps(action_taus, action), video_steps, imagine)
 
 
-def _levels(times: list[float], device: torch.device) -> Tensor:
-    # Copying a list to a GPU would wait for it.
-    return torch.stack([torch.full((), time, device=device) for time in times])
+def _as_tensor(taus: list[float], device: torch.device) -> Tensor:
+    # Copying a list to a GPU would wait for the GPU.
+    return torch.stack([torch.full((), tau, device=device) for tau in taus])
 
 
-def _steps(times: list[float], timing: TimeConditioning) -> list[Step]:
-    return [Step(row, times[k + 1] - times[k]) for k, row in enumerate(timing.rows())]
+def _euler_steps(taus: list[float], times: TimeConditioning) -> list[EulerStep]:
+    return [EulerStep(time, taus[k + 1] - taus[k]) for k, time in enumerate(times.split())]
 
 
 class KVCache(KeysValues):
-    """A layer's video keys and values, with room behind them where each step writes the actions' own.
+    """One layer's video keys and values, with room behind them where each step writes those of the actions.
 
-    Joining the two anew would copy ten times as much, in every layer of every step.
+    Concatenating the two anew would copy ten times as much, in every layer of every step.
     """
 
-    def before_each(self, own: KeysValues, groups: int) -> KeysValues:
-        for whole, tail in zip(self, own, strict=True):
-            whole[:, -tail.shape[1] :] = tail
+    @classmethod
+    def with_room(cls, video_kv: KeysValues, horizon: int) -> KeysValues:
+        """Returns a copy of `video_kv` with room for `horizon` actions."""
+        return cls(*(F.pad(tensor, (0, 0, 0, 0, 0, horizon)) for tensor in video_kv))
+
+    def prepend_to(self, other: KeysValues, groups: int) -> KeysValues:
+        """Writes `other`, which must be one group, into the room. Returns the whole cache."""
+        for cached, new in zip(self, other, strict=True):
+            cached[:, -new.shape[1] :] = new
         return KeysValues(*self)
 
 
 def denoise(
     model: WorldActionModel,
     schedule: SamplingSchedule,
-    context: Sequence[KeysValues],
+    context_kv: Sequence[KeysValues],
     current: Tensor,
     video_noise: Tensor,
     action_noise: Tensor,
-    lane: SideStream = NO_SIDE_STREAM,
+    side_stream: SideStream = NO_SIDE_STREAM,
 ) -> Prediction:
-    """Euler steps from the noise, given the `current` frame [B, C, 1, H, W] and the `context` of `model.read`.
+    """Takes Euler steps from pure noise to a chunk of actions.
 
-    The video expert runs during the first `video_steps` steps; later steps reuse its last keys and values.
-    The first action step runs in the `lane`, a layer behind the first video pass.
+    The video expert runs during the first `schedule.video_steps` steps, and later steps reuse its last keys and values.
+    So Simple-WAM makes one video pass on a future of pure noise, and an explicit model makes one in every step.
+
+    Args:
+        model: The model, with its weights.
+        schedule: The steps to take.
+        context_kv: The result of `model.context_kv`.
+        current: The latents of the current frame [B, C, 1, H, W].
+        video_noise: Where the future starts [B, C, T - 1, H, W].
+        action_noise: Where the actions start [B, K, A].
+        side_stream: The first action step runs on this, one layer behind the first video pass.
     """
-    a = model.architecture
-    video_context, action_context = context[: a.layers], context[a.layers :]
-    latents, actions = current.float(), action_noise[:, None]
+    layers = model.architecture.layers
+    video_context, action_context = context_kv[:layers], context_kv[layers:]
+    latents = current.float()
     if model.sees_future or schedule.imagine:
         latents = torch.cat([latents, video_noise], 2)
-    frames, horizon, video_steps = latents.shape[2], actions.shape[2], schedule.video_steps
+    frames = latents.shape[2]
+    actions = action_noise[:, None]
+    to_cache = partial(KVCache.with_room, horizon=actions.shape[2])
 
-    def with_room(layer: KeysValues) -> KeysValues:
-        return KVCache(*(F.pad(tensor, (0, 0, 0, 0, 0, horizon)) for tensor in layer))
+    video_steps = schedule.video_steps
+    if model.architecture.future != "noise":
+        # In these ablations the actions attend to this one pass, and never to a noised future.
+        video_context_marked = side_stream.mark_layers(video_context)
+        placeholder_kv = model.placeholder_future_kv(latents, schedule.video[0].time, video_context_marked)
+        caches = side_stream.map_when_ready(to_cache, placeholder_kv)
+        video_steps = 0
 
-    if a.future != "noise":
-        filled = model.read_filled(latents, schedule.video[0].timing, lane.lead(video_context))
-        seen, video_steps = lane.follow(with_room, filled), 0
-    memory = None
-    for k, step in enumerate(schedule.action):
+    video_kv = None
+    for k, action_step in enumerate(schedule.action):
         if k < video_steps or schedule.imagine:
-            advance = k + 1 < video_steps or schedule.imagine
-            timing, length = schedule.video[k]
-            velocity, memory = model.video(latents, timing, lane.lead(video_context), 1 if advance else frames, memory)
+            video_step = schedule.video[k]
+            # The last pass that the actions attend to needs no velocity, unless the future is to be imagined.
+            steps_future = k + 1 < video_steps or schedule.imagine
+            predict_from = 1 if steps_future else frames
+            video_context_marked = side_stream.mark_layers(video_context)
+            velocity, video_kv = model.video(latents, video_step.time, video_context_marked, predict_from, video_kv)
             if k < video_steps:
-                seen = lane.follow(with_room, model.seen_by_actions(memory, frames))
-            if advance:
-                latents[:, :, 1:].add_(velocity, alpha=length)
-        with lane.concurrently():
-            actions = actions.add(model.action(actions, step.timing, action_context, seen), alpha=step.length)
-        lane = NO_SIDE_STREAM  # A later video pass joins its keys to the current frame's only at its end.
+                caches = side_stream.map_when_ready(to_cache, model.visible_to_actions(video_kv, frames))
+            if steps_future:
+                latents[:, :, 1:].add_(velocity, alpha=video_step.delta_tau)
+        with side_stream.concurrently():
+            # The velocity gets no name, so that it is freed inside the block.
+            actions = actions.add(
+                model.action(actions, action_step.time, action_context, caches), alpha=action_step.delta_tau
+            )
+        # A later video pass joins its keys to the current frame's only at its end, so nothing can overlap with it.
+        side_stream = NO_SIDE_STREAM
     return Prediction(actions[:, 0], latents if schedule.imagine else None)
 
 
@@ -122,6 +163,15 @@ def sample(
     action_noise: Tensor,
     imagine: bool = False,
 ) -> Prediction:
-    """`denoise` with nothing kept from one call to the next, for weights that are still changing."""
+    """Calls `denoise` and keeps nothing from one call to the next, which suits weights that are still being trained.
+
+    Args:
+        model: The model, with its weights.
+        current: The latents of the current frame [B, C, 1, H, W].
+        conditions: The instruction and the state.
+        video_noise: Where the future starts [B, C, T - 1, H, W].
+        action_noise: Where the actions start [B, K, A].
+        imagine: Whether to denoise the whole future too, and return it.
+    """
     schedule = SamplingSchedule.build(model, video_noise.shape, action_noise.shape[1], imagine, current.device)
     return denoise(model, schedule, model.context_kv(model.context(conditions)), current, video_noise, action_noise)

@@ -1,4 +1,4 @@
-"""A second lane for small kernels, which leave most of a GPU idle. It changes when work runs, and never its result."""
+"""A second CUDA stream for small kernels, which leave most of a GPU idle. It changes when work runs, not its result."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,21 +11,31 @@ T = TypeVar("T")
 
 
 class SideStream:
-    """This one has no stream of its own, so all runs in order."""
+    """Lets some work overlap with the main stream. This base class has no stream of its own, and runs all in order."""
 
     def fork(self) -> None:
-        """The next `beside` may read all that has been asked for so far."""
+        """Marks this point of the main stream. The next `concurrently` block may read all that came before it."""
 
-    def lead(self, layers: Sequence[T]) -> Iterable[T]:
-        """For a pass that takes an item before each layer, and runs out the rest after its last. It branches first."""
-        return layers
+    def mark_layers(self, inputs: Sequence[T]) -> Iterable[T]:
+        """Forks, and then marks the end of each layer of a forward pass on the main stream.
 
-    def follow(self, make: Callable[[T], T], results: Sequence[T]) -> Sequence[T]:
-        """`make` of each layer's result in the pass that led. The next `beside` may read them."""
-        return [make(result) for result in results]
+        Args:
+            inputs: One item for each layer.
+
+        Returns:
+            The same items. The pass must take one before each layer, and exhaust them after its last layer.
+        """
+        return inputs
+
+    def map_when_ready(self, function: Callable[[T], T], results: Sequence[T]) -> Sequence[T]:
+        """Applies `function` to each layer's `results` of the marked pass, for the next `concurrently` block to read.
+
+        Reading an item waits only for its own layer, so the block can follow the pass one layer behind.
+        """
+        return [function(result) for result in results]
 
     def concurrently(self) -> AbstractContextManager[None]:
-        """What is inside runs beside all that was asked for since the branch. What comes after waits for both."""
+        """Runs the block beside the main stream's work since the fork. What comes after the block waits for both."""
         return nullcontext()
 
 
@@ -33,50 +43,61 @@ NO_SIDE_STREAM = SideStream()
 
 
 class CudaSideStream(SideStream):
-    """CUDA reuses freed memory within a stream, so the main one must ask for nothing inside `beside`."""
+    """A `SideStream` on a real CUDA stream.
+
+    CUDA reuses freed memory within a stream, so nothing may be queued on the main stream inside `concurrently`.
+    """
 
     def __init__(self) -> None:
-        # One for each main stream: see `Recorder` on cuBLAS's workspace. PyTorch never frees a side stream's.
+        # There is one side stream for each main stream. PyTorch never frees a stream's cuBLAS workspace, and that of a
+        # stream in a CUDA graph must be allocated during the capture.
         self._side_of = cache(lambda main: torch.cuda.Stream(main.device, priority=-1))
-        self._marks: list[torch.cuda.Event] = []
+        self._events: list[torch.cuda.Event] = []  # the fork, and then the end of each layer
 
     def fork(self) -> None:
-        self._marks = [torch.cuda.current_stream().record_event()]
+        """Records an event on the main stream."""
+        self._events = [torch.cuda.current_stream().record_event()]
 
-    def lead(self, layers: Sequence[T]) -> Iterator[T]:
+    def mark_layers(self, inputs: Sequence[T]) -> Iterator[T]:
+        """Yields `inputs`, and records an event whenever the pass comes back for more."""
         self.fork()
-        for layer in layers:
-            yield layer
-            self._marks.append(torch.cuda.current_stream().record_event())
+        for item in inputs:
+            yield item
+            self._events.append(torch.cuda.current_stream().record_event())
 
-    def follow(self, make: Callable[[T], T], results: Sequence[T]) -> Sequence[T]:
-        pairs = list(zip(self._marks[1:], results, strict=True))
+    def map_when_ready(self, function: Callable[[T], T], results: Sequence[T]) -> Sequence[T]:
+        """Returns a sequence that waits for a layer's event, and applies `function`, when that layer is first read."""
+        pairs = list(zip(self._events[1:], results, strict=True))
 
         def when_ready(layer: int) -> T:
-            done, result = pairs[layer]
-            torch.cuda.current_stream().wait_event(done)
-            return make(result)
+            event, result = pairs[layer]
+            torch.cuda.current_stream().wait_event(event)
+            return function(result)
 
-        return AsNeeded(when_ready, len(results))
+        return _LazySequence(when_ready, len(results))
 
     @contextmanager
     def concurrently(self) -> Iterator[None]:
+        """Makes the side stream the current one for the length of the block."""
         main = torch.cuda.current_stream()
         side = self._side_of(main)
-        side.wait_event(self._marks[0])
+        side.wait_event(self._events[0])
         try:
             with torch.cuda.stream(side):
                 yield
-        finally:  # A capture that ends with a stream astray would hide the first error.
+        finally:  # A capture that ends with a stream not joined would hide the first error.
             main.wait_stream(side)
 
 
-class AsNeeded(Sequence[T]):
-    def __init__(self, make: Callable[[int], T], length: int) -> None:
-        self._made, self._length = cache(make), length
+class _LazySequence(Sequence[T]):
+    """A sequence that computes each item when it is first read."""
+
+    def __init__(self, compute: Callable[[int], T], length: int) -> None:
+        self._compute = cache(compute)
+        self._length = length
 
     def __getitem__(self, index: Any) -> Any:
-        return self._made(index)
+        return self._compute(index)
 
     def __len__(self) -> int:
         return self._length

@@ -6,14 +6,23 @@ from wamkit.configs.spec import HORIZON, LATENT_CHANNELS, LATENT_FRAMES, WINDOW_
 from wamkit.pipeline.model.batch import Batch, Conditions, Noise, pack_text
 from wamkit.pipeline.model.flow import draw_noise
 
-PROMPT_TOKENS = 38  # a LIBERO instruction inside the prompt
+PROMPT_TOKENS = 38  # The prompt around a LIBERO instruction is about this long.
 
 
 def synthetic_batch(
     spec: ModelSpec, size: int, seed: int = 0, tokens: int = PROMPT_TOKENS, draws: int = 1
 ) -> tuple[Batch, Noise]:
-    """Each sample has an instruction of its own, which is the costliest case."""
-    inputs, generator = spec.inputs, torch.Generator().manual_seed(seed)
+    """Returns a random batch and its noise. Each sample has an instruction of its own, which is the costliest case.
+
+    Args:
+        spec: Gives the shapes.
+        size: The number of samples.
+        seed: Decides all values.
+        tokens: The length of each prompt.
+        draws: The number of action noises for each sample.
+    """
+    inputs = spec.inputs
+    generator = torch.Generator().manual_seed(seed)
 
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(size, *shape, generator=generator)

@@ -12,10 +12,11 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
 from wamkit.configs.model import WAN
 from wamkit.configs.spec import Encoders, ModelSpec
+from wamkit.pipeline.model.experts import Context
 from wamkit.pipeline.model.flow import draw_noise
 from wamkit.pipeline.model.initial import resize_weight
 from wamkit.pipeline.model.loss import FlowLoss
-from wamkit.pipeline.model.network import Context, WorldActionModel
+from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.model.weights import load_weights, stored_shapes, weight_table
 from wamkit.pipeline.runtime.plan import assumed_inputs

@@ -16,7 +16,7 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.load import PRESETS, load_settings
 from wamkit.data_prep.shards import ShardSet
 from wamkit.pipeline.data.dataset import TrainingData
-from wamkit.pipeline.data.order import Order, permute
+from wamkit.pipeline.data.order import SampleOrder, permute
 
 KITCHEN = [("open", 3)] * 10 + [("close", 4)] * 10 + [("lonely", 5)]  # 75 windows
 TABLE = [("stack", 5)] * 5  # 25
@@ -38,8 +38,8 @@ def dataset(url, seed=0, version=None, **values):
 
 def seen(data, epoch=0, pools=None):
     """(source, episode, frame, has_actions) of each sample of an epoch."""
-    order, indexes = Order(pools or data.training, 0), ShardSet(data.url).indexes
-    samples = (order[epoch * order.starts[-1] + n] for n in range(order.starts[-1]))
+    order, indexes = SampleOrder(pools or data.training, 0), ShardSet(data.url).indexes
+    samples = (order[epoch * order.epoch_size + n] for n in range(order.epoch_size))
     return [(s.source, *indexes[s.source].windows[["episode", "frame"]][s.row].item(), s.has_actions) for s in samples]
 
 
@@ -78,7 +78,7 @@ def test_each_window_comes_once_an_epoch_in_a_new_order(url):
     ]
     assert sorted(first) == sorted(second) == every and data.epoch_size == 100
     assert every != first != second
-    assert [Order(data.training, 1)[n] for n in range(9)] != [Order(data.training, 0)[n] for n in range(9)]
+    assert [SampleOrder(data.training, 1)[n] for n in range(9)] != [SampleOrder(data.training, 0)[n] for n in range(9)]
 
 
 def test_video_is_capped_at_half_and_still_all_seen(url):

@@ -1,4 +1,4 @@
-"""The data of a run: one version of a shard set, split and mixed."""
+"""The data of a run: one version of a shard set, split into roles and mixed."""
 
 from functools import cached_property
 
@@ -10,7 +10,7 @@ from wamkit.configs.spec import Scaling
 from wamkit.configs.system import storage
 from wamkit.data_prep.shards import ShardSet
 from wamkit.data_prep.shards.layout import digest
-from wamkit.pipeline.data.order import Pool
+from wamkit.pipeline.data.order import EpisodePool
 from wamkit.pipeline.data.splits import Role, assign_roles
 from wamkit.pipeline.data.statistics import choose_scaling, describe_scaling
 
@@ -18,9 +18,26 @@ MAX_VIDEO_SHARE = 0.5
 
 
 class TrainingData:
-    """Reads the manifest and the episode tables only, so it is cheap to build in order to check settings.
+    """Decides which episodes of a shard set a run trains and validates on, and how often each comes.
 
-    A run that has begun gives the `version` of the shards and the `fingerprint` that it began with.
+    It reads only the manifest and the episode tables, so it is cheap to make one in order to check settings.
+
+    Args:
+        settings: The `data` settings.
+        seed: Draws the splits, unless `data.split_seed` is set.
+        version: For a run that has begun, the version of the shards that it began on.
+        fingerprint: For a run that has begun, the `fingerprint` that it began with.
+
+    Attributes:
+        training: The pools of demos and of video that are trained on.
+        validation: The pools of held-out demos, of which there may be none.
+        validation_or_demos: The pools that validation reads. If nothing is held out, they are the training demos.
+        epoch_size: The number of samples in an epoch.
+        validation_size: The number of samples in `validation_or_demos`.
+        fingerprint: A digest of the shards' content, the splits and the mix.
+
+    Raises:
+        UserError: The settings do not suit the shards.
     """
 
     def __init__(
@@ -28,48 +45,28 @@ class TrainingData:
     ) -> None:
         if settings.shards is None:
             raise UserError("give data.shards=URL, the output of `wam prepare`")
-        self.settings, self.url = settings, storage.absolute(settings.shards)
+        self.settings = settings
+        self.url = storage.absolute(settings.shards)
         if settings.cache_gb and storage.is_local(self.url):
             raise UserError(f"data.cache_gb is for remote shards, and {self.url} is read in place; leave it out")
         self._shards = ShardSet(self.url, version)
         self._indexes = self._shards.indexes
-        self.version, self.inputs = self._shards.manifest.version, self._shards.manifest.inputs
-        seed = seed if settings.split_seed is None else settings.split_seed
-        self._split(assign_roles(self._indexes, settings, seed))
-        if fingerprint not in (None, self.fingerprint):
-            self._split(assign_roles(self._indexes, settings, seed, format_1=True))
-        if wrong := [value for value in settings.zero_pad_actions if value >= self.inputs.action_dim]:
+        self.version = self._shards.manifest.version
+        self.inputs = self._shards.manifest.inputs
+
+        split_seed = seed if settings.split_seed is None else settings.split_seed
+        self._use_roles(assign_roles(self._indexes, settings, split_seed))
+        if fingerprint not in (None, self.fingerprint):  # The run may be of format 1, which split in another way.
+            self._use_roles(assign_roles(self._indexes, settings, split_seed, format_1=True))
+        if wrong := [position for position in settings.zero_pad_actions if position >= self.inputs.action_dim]:
             raise UserError(
                 f"data.zero_pad_actions has {wrong[0]}, but actions have {self.inputs.action_dim} values, from 0"
             )
-        if version is None and fingerprint is None:  # A run that has begun can no longer change these.
-            self._refuse_idle_settings()
-
-    def _split(self, roles: list[np.ndarray]) -> None:
-        self._roles = roles
-        if not (demos := self._pools(Role.DEMO)):
-            cause = "data.held_out and data.video_only leave none" if self.inputs.action_dim else "prepare demos too"
-            raise UserError(f"{self.url} has no windows with actions to train on: {cause}")
-        video = _share(self._pools(Role.VIDEO), sum(pool.quota for pool in demos), self.settings.video_share)
-        self.training = demos + video
-        self.validation = self._pools(Role.VALIDATION)
-        self.epoch_size = sum(pool.quota for pool in self.training)
-        # With no episode held out, a run is still checked and drawn, on demos that it trains on.
-        self.checked = self.validation or demos
-        self.validation_size = sum(pool.quota for pool in self.checked)
-        content = [(index.key, [file.crc for file in index.stored.index.values()]) for index in self._indexes]
-        selection = [each.tobytes().hex() for each in roles], [pool.quota for pool in self.training]
-        self.fingerprint = digest([content, selection])
-
-    def _refuse_idle_settings(self) -> None:
-        if self.settings.video_only and self.settings.video_share == 0:
-            raise UserError("data.video_share=0 leaves out all of data.video_only; unset it, or use data.held_out")
-        trained = {self._indexes[pool.source].source.name for pool in self.training}
-        if idle := sorted(set(self.settings.weights) - trained):
-            raise UserError(f"data.weights names {format_list(idle)}, of which nothing is trained on; leave that out")
+        if version is None and fingerprint is None:  # A run that has begun can no longer change these settings.
+            self._refuse_unused_settings()
 
     def scaling(self) -> Scaling:
-        """For a new run. One that has begun keeps its own."""
+        """Returns the statistics that a new run normalises with. A run that has begun keeps its own."""
         return self._scaling
 
     @cached_property
@@ -77,42 +74,74 @@ class TrainingData:
         return choose_scaling(self._shards, self._roles, self.settings)
 
     def describe(self) -> str:
+        """Returns a summary of the mix, the splits and the normalising, which training prints when it starts."""
         lines = [f"{self.epoch_size:,} samples an epoch, from version {self.version} of the shards:"]
         for pool in self.training:
             kind = "demos" if pool.has_actions else "video"
-            lines.append(f"  {pool.quota / self.epoch_size:6.1%}  {kind} of {self._counts(pool)}")
-            if pool.quota != pool.size:
-                lines[-1] += f", each {pool.quota / pool.size:.3g} times an epoch"
-        lines += [f"  validation: {self._counts(pool)}" for pool in self.validation]
+            lines.append(f"  {pool.quota / self.epoch_size:6.1%}  {kind} of {self._describe_pool(pool)}")
+            if pool.quota != pool.windows:
+                lines[-1] += f", each {pool.quota / pool.windows:.3g} times an epoch"
+        lines += [f"  validation: {self._describe_pool(pool)}" for pool in self.validation]
         if self.settings.validation_share and not self.validation:
             lines.append("  validation: none, since no demo can be spared")
-        if unused := sum(map(np.size, self._roles)) - sum(len(pool.firsts) for pool in self.training + self.validation):
+        used = sum(pool.episodes for pool in self.training + self.validation)
+        if unused := sum(map(np.size, self._roles)) - used:
             lines.append(f"  left out: {unused:,} episodes")
         lines += [f"  {line}" for line in describe_scaling(self._shards, self._roles, self.scaling())]
         return "\n".join(lines)
 
-    def _counts(self, pool: Pool) -> str:
-        return f"{self._indexes[pool.source].source.name}: {len(pool.firsts):,} episodes, {pool.size:,} windows"
+    def _describe_pool(self, pool: EpisodePool) -> str:
+        return f"{self._indexes[pool.source].source.name}: {pool.episodes:,} episodes, {pool.windows:,} windows"
 
-    def _pools(self, role: Role) -> list[Pool]:
+    def _use_roles(self, roles: list[np.ndarray]) -> None:
+        """Sets the pools, their sizes and the fingerprint from each episode's role."""
+        self._roles = roles
+        demos = self._pools(Role.DEMO)
+        if not demos:
+            cause = "data.held_out and data.video_only leave none" if self.inputs.action_dim else "prepare demos too"
+            raise UserError(f"{self.url} has no windows with actions to train on: {cause}")
+        video = _mix_video(self._pools(Role.VIDEO), sum(pool.quota for pool in demos), self.settings.video_share)
+        self.training = demos + video
+        self.validation = self._pools(Role.VALIDATION)
+        self.validation_or_demos = self.validation or demos
+        self.epoch_size = sum(pool.quota for pool in self.training)
+        self.validation_size = sum(pool.quota for pool in self.validation_or_demos)
+
+        content = [(index.key, [file.crc for file in index.stored.index.values()]) for index in self._indexes]
+        splits = [source_roles.tobytes().hex() for source_roles in roles]
+        quotas = [pool.quota for pool in self.training]
+        self.fingerprint = digest([content, (splits, quotas)])
+
+    def _pools(self, role: Role) -> list[EpisodePool]:
+        """Returns a pool for each source that has episodes of that `role`."""
         pools = []
         for source, (index, roles) in enumerate(zip(self._indexes, self._roles, strict=True)):
-            if (chosen := roles == role).any():
-                bounds = np.cumsum([0, *index.episodes["windows"][chosen]])
+            chosen = roles == role
+            if chosen.any():
+                offsets = np.cumsum([0, *index.episodes["windows"][chosen]])
                 weight = 1 if role == Role.VALIDATION else self.settings.weights.get(index.source.name, 1)
-                quota = max(1, round(int(bounds[-1]) * weight))
-                pools.append(Pool(source, role != Role.VIDEO, index.first_windows[chosen], bounds, quota))
+                quota = max(1, round(int(offsets[-1]) * weight))
+                pools.append(EpisodePool(source, role != Role.VIDEO, index.first_windows[chosen], offsets, quota))
         return pools
 
+    def _refuse_unused_settings(self) -> None:
+        if self.settings.video_only and self.settings.video_share == 0:
+            raise UserError("data.video_share=0 leaves out all of data.video_only; unset it, or use data.held_out")
+        trained = {self._indexes[pool.source].source.name for pool in self.training}
+        if unused := sorted(set(self.settings.weights) - trained):
+            raise UserError(f"data.weights names {format_list(unused)}, of which nothing is trained on; leave that out")
 
-def _share(video: list[Pool], demo_samples: int, share: float | None) -> list[Pool]:
-    """The video pools, thinned or repeated to make `share` of the samples. Hours of video must not drown the demos."""
-    samples = sum(pool.quota for pool in video)
+
+def _mix_video(video: list[EpisodePool], demo_samples: int, share: float | None) -> list[EpisodePool]:
+    """Returns the `video` pools, thinned or repeated so that they make up `share` of an epoch's samples."""
+    video_samples = sum(pool.quota for pool in video)
     if share is None:
-        if samples <= MAX_VIDEO_SHARE * (samples + demo_samples):
+        if video_samples <= MAX_VIDEO_SHARE * (video_samples + demo_samples):
             return video
-        share = MAX_VIDEO_SHARE
-    if share and not video:
+        share = MAX_VIDEO_SHARE  # Hours of video must not drown the demos.
+    if not share:
+        return []
+    if not video:
         raise UserError(f"data.video_share={share}, but there is no video without actions; prepare some, or unset it")
     wanted = demo_samples * share / (1 - share)
-    return [pool._replace(quota=max(1, round(wanted * pool.quota / samples))) for pool in video if share]
+    return [pool._replace(quota=max(1, round(wanted * pool.quota / video_samples))) for pool in video]

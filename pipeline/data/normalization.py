@@ -14,14 +14,17 @@ from torch import Tensor
 from wamkit.configs.spec import MIN_RANGE, Normalization, Statistics
 
 LIMIT = 5.0
-FAR = 5.0  # how many times its own size a value may lie outside the data
-UNIT_FACTORS = (180 / np.pi, 100, 1000)  # degrees to a radian, and centimetres and millimetres to a metre
+FAR = 5.0  # A value may lie this many times its own size outside the data.
+UNIT_FACTORS = (180 / np.pi, 100, 1000)  # These are degrees to a radian, and centimetres and millimetres to a metre.
 
 
 class Normalizer:
-    """Maps the robot's units to the model's and back.
+    """Maps an action or a state from the robot's units to the model's, and back.
 
-    `as_released` is for training as Fast-WAM's code does, which gives nearly constant values no special care.
+    Args:
+        statistics: Those of the action or the state.
+        mode: `minmax` maps the data's range to [−1, 1], and `meanstd` standardises it.
+        as_released: Whether to normalise as Fast-WAM's training does, which gives nearly constant values no care.
     """
 
     def __init__(self, statistics: Statistics, mode: Normalization, as_released: bool = False) -> None:
@@ -34,31 +37,36 @@ class Normalizer:
             self.centre = torch.where(constant, low, (low + high) / 2)
             self.spread = torch.where(constant, 1.0, (high - low) / 2)
         else:
-            self.centre, self.spread = mean, std + 1e-8
-        self._inert = constant & (not as_released)
+            self.centre = mean
+            self.spread = std + 1e-8
+        self._always_zero = torch.zeros_like(constant) if as_released else constant
         self._offset = torch.where(constant, mean.clamp(low, high), self.centre)
-        # A product with 0, so that a fault in the model still shows as NaN.
+        # A constant's prediction is multiplied by 0 and not replaced, so that a fault in the model still shows as NaN.
         self._gain = self.spread.masked_fill(constant, 0)
 
     def normalize(self, values: Tensor, limit: float = LIMIT) -> Tensor:
-        return ((values - self.centre) / self.spread).clamp(-limit, limit).masked_fill(self._inert, 0).float()
+        """Returns `values` [..., size] in the model's units, as float32 clamped to ±`limit`."""
+        return ((values - self.centre) / self.spread).clamp(-limit, limit).masked_fill(self._always_zero, 0).float()
 
     def unnormalize(self, values: Tensor) -> Tensor:
+        """Returns `values` [..., size] in the robot's units, as float32. They are not clamped."""
         return (values * self._gain + self._offset).float()
 
     def is_clamped(self, values: Tensor) -> Tensor:
-        # With room for rounding, since `widened` puts the data's extremes right at the limit.
+        """Returns which of `values`, in the robot's units, `normalize` would clamp."""
+        # This leaves room for rounding, since `widen_std` puts the data's extremes right at the limit.
         return self.normalize(values, torch.inf).abs() > LIMIT + 1e-3
 
 
 def is_constant(statistics: Statistics) -> np.ndarray:
+    """Returns which values of the action or the state never really change in the data."""
     return np.subtract(statistics.max, statistics.min) < MIN_RANGE
 
 
-def widened(statistics: Statistics) -> Statistics:
-    """With each `std` raised, where it must be, until `meanstd` maps the whole range into ±LIMIT."""
+def widen_std(statistics: Statistics) -> Statistics:
+    """Returns `statistics` with each `std` raised, where needed, until `meanstd` maps the whole range into ±LIMIT."""
     farthest = np.maximum(np.subtract(statistics.max, statistics.mean), np.subtract(statistics.mean, statistics.min))
-    # Fast-WAM's code divides by the `std` of an exported constant too.
+    # A constant gets a `std` of 1, because Fast-WAM's code divides by it when it loads an exported model.
     std = np.where(is_constant(statistics), 1.0, np.maximum(statistics.std, farthest / LIMIT))
     return statistics.model_copy(update={"std": tuple(std.tolist())})
 
@@ -98,5 +106,5 @@ class OutlierDetector:
 
 
 def value_label(part: str, names: Sequence[str], index: int) -> str:
-    """How a message names one value of the `action` or the `state`."""
+    """Returns how a message names value `index` of the `part` "action" or "state", as in `state[2] (elbow)`."""
     return f"{part}[{index}] ({names[index]})" if names else f"{part}[{index}]"

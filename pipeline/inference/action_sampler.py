@@ -16,7 +16,8 @@ from torch.nn import functional as F
 from wamkit.configs.spec import HORIZON, LATENT_FRAMES
 from wamkit.data_prep.encoders.base import VideoEncoder
 from wamkit.pipeline.model.attention import KeysValues
-from wamkit.pipeline.model.network import Context, WorldActionModel
+from wamkit.pipeline.model.experts import Context
+from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.sampler import Prediction, SamplingSchedule, denoise
 from wamkit.pipeline.model.streams import NO_SIDE_STREAM, SideStream
 

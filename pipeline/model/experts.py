@@ -78,7 +78,7 @@ class Expert(nn.Module):
         video_kv: Sequence[KeysValues] | None = None,
         kv_only_groups: int = 0,
     ) -> tuple[Tensor, list[KeysValues]]:
-        """Runs all blocks, with the arguments of `Block.forward`. Returns the tokens and each layer's keys and values."""
+        """Runs all blocks as `Block.forward` says. Returns the tokens, and each layer's keys and values."""
         checkpointing = self.activation_checkpointing and torch.is_grad_enabled()
         layer_kvs = []
         for layer, (block, layer_context) in enumerate(zip(self.blocks, context_kv, strict=True)):
@@ -95,7 +95,7 @@ class PatchEmbedding(nn.Conv3d):
     """Turns each 2×2 patch of a latent frame into a token."""
 
     def forward(self, input: Tensor) -> Tensor:
-        """Maps latents [B, C, T, H, W] to tokens [B, T, N, D]. The stride is the kernel's size, so it is one product."""
+        """Maps latents [B, C, T, H, W] to tokens [B, T, N, D]. The patches do not overlap, so it is one product."""
         cells = input.unflatten(4, (-1, PATCH)).unflatten(3, (-1, PATCH))  # [B, C, T, H / 2, 2, W / 2, 2]
         patches = cells.permute(0, 2, 3, 5, 1, 4, 6).flatten(4).flatten(2, 3)  # [B, T, N, C·2·2]
         return F.linear(patches.to(self.weight.dtype), self.weight.flatten(1), self.bias)
@@ -118,7 +118,7 @@ class VideoHead(nn.Module):
 
 
 class VideoExpert(Expert):
-    """Wan2.2's video transformer. From the clean current frame and a noised future, it predicts the future's velocity."""
+    """Wan2.2's transformer. From the clean current frame and a noised future, it predicts the future's velocity."""
 
     def __init__(self, architecture: Architecture, text_dim: int) -> None:
         super().__init__(architecture, architecture.width, architecture.ffn, text_dim)

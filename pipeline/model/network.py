@@ -11,8 +11,6 @@ from wamkit.pipeline.model.attention import KeysValues
 from wamkit.pipeline.model.batch import Conditions
 from wamkit.pipeline.model.experts import ActionExpert, Context, TimeConditioning, VideoExpert
 
-__all__ = ["Context", "WorldActionModel"]
-
 
 class WorldActionModel(nn.Module):
     """A video expert that predicts the future, and an action expert that attends to its keys and values in each layer.

@@ -145,10 +145,8 @@ def denoise(
             if steps_future:
                 latents[:, :, 1:].add_(velocity, alpha=video_step.delta_tau)
         with side_stream.concurrently():
-            # The velocity gets no name, so that it is freed inside the block.
-            actions = actions.add(
-                model.action(actions, action_step.time, action_context, caches), alpha=action_step.delta_tau
-            )
+            action_velocity = model.action(actions, action_step.time, action_context, caches)
+            actions = actions.add(action_velocity, alpha=action_step.delta_tau)
         # A later video pass joins its keys to the current frame's only at its end, so nothing can overlap with it.
         side_stream = NO_SIDE_STREAM
     return Prediction(actions[:, 0], latents if schedule.imagine else None)

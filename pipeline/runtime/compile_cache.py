@@ -24,29 +24,35 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def compile_cache(device: torch.device, *shapes: Any) -> Iterator[None]:
-    """Around the work that compiles; use it once in a process.
+def compile_cache(device: torch.device, *key: Any) -> Iterator[None]:
+    """Loads cached kernels before the block, and stores those that it compiles. Use it once in a process.
 
-    `shapes` is JSON that names the work. PyTorch checks each entry itself, so a stale file costs only time.
+    PyTorch checks each cached kernel itself, so a stale file costs only time.
+
+    Args:
+        device: Where the kernels run.
+        *key: JSON values that identify what is compiled, such as its shapes.
     """
-    _work_privately()
+    _use_private_work_folder()
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    name = hashlib.sha256(json.dumps([torch.__version__, str(device), gpu, *shapes]).encode()).hexdigest()[:24]
+    name = hashlib.sha256(json.dumps([torch.__version__, str(device), gpu, *key]).encode()).hexdigest()[:24]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "wamkit", "compiled")
-    file, known = None, None
-    with _optional():
+    file = None
+    cached = None
+    with _warn_on_error():
         file = private_folder(folder.expanduser()) / name
         if file.exists():
-            known = torch.compiler.load_cache_artifacts(file.read_bytes())
+            cached = torch.compiler.load_cache_artifacts(file.read_bytes())
     yield
-    if file and (made := torch.compiler.save_cache_artifacts()):
-        data, info = made
-        if not known or not set(info.inductor_artifacts) <= set(known.inductor_artifacts):
-            with _optional():
+    artifacts = torch.compiler.save_cache_artifacts() if file else None
+    if artifacts:
+        data, info = artifacts
+        if not cached or not set(info.inductor_artifacts) <= set(cached.inductor_artifacts):
+            with _warn_on_error():
                 storage.write_bytes(str(file), data)
 
 
-def _work_privately() -> None:
+def _use_private_work_folder() -> None:
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     # PyTorch sets its default when it is imported, and would use that folder even if another user had made it.
@@ -59,8 +65,8 @@ def _work_privately() -> None:
 
 
 @contextmanager
-def _optional() -> Iterator[None]:
+def _warn_on_error() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # a read-only home, a full disk or a damaged file is not worth a run
+    except Exception as error:  # A read-only home, a full disk or a damaged file is not worth a run.
         log.warning("Compiling without the cache (XDG_CACHE_HOME moves it): %s", error)

@@ -1,4 +1,4 @@
-"""Arithmetic that a sample needs, and how fast this device does it."""
+"""Counts the arithmetic that a sample needs, and measures how fast this device can do it."""
 
 import math
 import time
@@ -13,41 +13,51 @@ from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 
 
 def video_tokens(spec: ModelSpec) -> int:
+    """Returns the number of video tokens in a sample, the current frame's included."""
     return LATENT_FRAMES * math.prod(spec.inputs.latent_size) // PATCH**2
 
 
 def matrix_parameters(module: nn.Module) -> int:
+    """Returns the number of parameters in the weight matrices of `module`."""
     return sum(weight.numel() for weight in module.parameters() if weight.ndim == 2)
 
 
 def kv_pass_parameters(spec: ModelSpec) -> int:
-    """The weights that a video token meets when only its keys and values are wanted, which the last layer gives."""
-    a, blocks = spec.architecture, WorldActionModel.on_meta(spec).video.blocks
-    return matrix_parameters(blocks[:-1]) + 2 * a.width * a.heads * a.head_dim
+    """Returns how many matrix parameters a video token meets if the last layer only gives its keys and values."""
+    architecture = spec.architecture
+    earlier_blocks = WorldActionModel.on_meta(spec).video.blocks[:-1]
+    return matrix_parameters(earlier_blocks) + 2 * architecture.width * architecture.heads * architecture.head_dim
 
 
 def training_flops(spec: ModelSpec, draws: int = 1) -> int:
-    """Of the layers' matrix products, forward and backward, for one sample with a prompt of 38 tokens."""
-    model, rows = WorldActionModel.on_meta(spec), min(PROMPT_TOKENS, spec.inputs.text_len) + 1
-    frame, fills = video_tokens(spec) // LATENT_FRAMES, spec.architecture.future != "noise"
-    uses = [
-        (matrix_parameters(model.video.blocks), frame * (LATENT_FRAMES - 1)),
-        (kv_pass_parameters(spec), frame + fills * video_tokens(spec)),
+    """Returns the FLOPs of the layers' matrix products, forward and backward, for a sample with `draws` action noises.
+
+    The prompt is taken to have 38 tokens.
+    """
+    model = WorldActionModel.on_meta(spec)
+    context_rows = min(PROMPT_TOKENS, spec.inputs.text_len) + 1
+    frame_tokens = video_tokens(spec) // LATENT_FRAMES
+    kv_only_tokens = frame_tokens
+    if spec.architecture.future != "noise":  # These ablations make a second pass, only for its keys and values.
+        kv_only_tokens += video_tokens(spec)
+    parameters_and_tokens = [
+        (matrix_parameters(model.video.blocks), frame_tokens * (LATENT_FRAMES - 1)),
+        (kv_pass_parameters(spec), kv_only_tokens),
         (matrix_parameters(model.action.blocks), HORIZON * draws),
-        (matrix_parameters(model.video.readers) + matrix_parameters(model.action.readers), rows),
+        (matrix_parameters(model.video.readers) + matrix_parameters(model.action.readers), context_rows),
     ]
-    return sum(6 * values * count for values, count in uses)
+    return sum(6 * parameters * tokens for parameters, tokens in parameters_and_tokens)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The best rate of one large matrix product."""
+    """Measures the FLOP/s of one large matrix product in `dtype`, as the best of five."""
     size = 8192 if device.type == "cuda" else 512
     matrix = torch.linspace(-1, 1, size * size, device=device).to(dtype).view(size, size)
     return 2 * size**3 / _best_seconds(lambda: torch.nn.functional.linear(matrix, matrix), device)
 
 
 def peak_bytes(device: torch.device) -> float:
-    """The best rate of reading memory, of which there is more than any cache holds."""
+    """Measures the bytes a second at which `device` reads more memory than any cache holds, as the best of five."""
     values = torch.ones(1 << (29 if device.type == "cuda" else 26), device=device)
     return values.nbytes / _best_seconds(values.sum, device)
 
@@ -64,5 +74,6 @@ def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def synchronize(device: torch.device) -> None:
+    """Waits until `device` has finished its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)

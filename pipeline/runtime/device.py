@@ -1,4 +1,4 @@
-"""Where the model runs."""
+"""Chooses the device that the model runs on, and looks after its threads and memory."""
 
 import ctypes
 import re
@@ -13,15 +13,25 @@ OMP_PAUSE_SOFT = 1  # from omp.h
 
 
 def choose_device(name: str | torch.device | None, local_rank: int | None = None) -> torch.device:
-    """Without a name it is `auto`: a GPU if there is one. Without a number, that of the rank, or the current one."""
-    name, gpus = str(name or "auto"), torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not (match := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name)):
+    """Returns the device to run on.
+
+    Args:
+        name: `cpu`, `cuda`, `cuda:N` or `auto`, which is a GPU if there is one. None means `auto`.
+        local_rank: Chooses the GPU if `name` has no number. Without either, the current GPU is used.
+
+    Raises:
+        UserError: There is no such device.
+    """
+    name = str(name or "auto")
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    match = re.fullmatch(r"auto|cpu|cuda(?::(?P<number>\d+))?", name)
+    if not match:
         raise UserError(f"wamkit does not run on the device {name}; write cpu, cuda or cuda:1")
     if name == "cpu" or (name == "auto" and not gpus):
         return torch.device("cpu")
-    if int(match[1] or 0) >= gpus:
+    if int(match["number"] or 0) >= gpus:
         raise UserError(f"there is no device {name}: PyTorch {torch.__version__} sees {gpus} GPUs here")
-    if match[1]:
+    if match["number"]:
         return torch.device(name)
     # Slurm may show each task all of the node's GPUs, or only its own.
     return torch.device("cuda", torch.cuda.current_device() if local_rank is None else local_rank % gpus)
@@ -37,6 +47,7 @@ def stop_openmp_threads() -> None:
 
 @contextmanager
 def explain_out_of_memory(remedy: str) -> Iterator[None]:
+    """Turns a GPU's out-of-memory error inside the block into a UserError that ends with `remedy`."""
     try:
         yield
     except torch.OutOfMemoryError:

@@ -1,4 +1,4 @@
-"""From camera frames to the one image that the model sees. Preparing and acting both go through here."""
+"""Joins camera frames into the one image that the model sees. Preparing and acting both use this code."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,9 +13,17 @@ GREY = 128
 
 
 def tile_images(images: Mapping[str, np.ndarray], tiles: Sequence[Tile], out: np.ndarray | None = None) -> Tensor:
-    """uint8 [3, H, W] from RGB frames, uint8 [height, width, 3] of any size. A tile without a frame is mid-grey."""
+    """Resizes each camera's frame into its tile, and returns the whole image as uint8 [3, H, W].
+
+    Args:
+        images: RGB frames by camera, uint8 [height, width, 3] of any size.
+        tiles: The layout. A tile whose camera has no frame is mid-grey.
+        out: An array to write the result into.
+    """
     if out is None:
-        out = np.empty((3, max(t.top + t.height for t in tiles), max(t.left + t.width for t in tiles)), np.uint8)
+        height = max(tile.top + tile.height for tile in tiles)
+        width = max(tile.left + tile.width for tile in tiles)
+        out = np.empty((3, height, width), np.uint8)
     out.fill(GREY)
     for tile in tiles:
         if tile.camera in images:
@@ -25,7 +33,10 @@ def tile_images(images: Mapping[str, np.ndarray], tiles: Sequence[Tile], out: np
 
 
 def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """Bilinear and antialiased. A frame of that height and width is left as it is, so this step may be taken ahead."""
+    """Resizes `image` to `size`, a height and width, with an antialiased bilinear filter.
+
+    An image of that size is returned as it is, so resizing ahead of `tile_images` changes nothing.
+    """
     if image.shape[:2] == size:
         return image
     # Channels stay last in memory, which torch's fast resize needs. Its views cost more than numpy's.

@@ -11,29 +11,33 @@ T = TypeVar("T")
 ITEMS_AHEAD = 3
 
 
-class _Running(Generic[T]):
+class _Prefetcher(Generic[T]):
     def __init__(self, items: Generator[T, None, None]) -> None:
-        self._items, self._thread = items, ThreadPoolExecutor(1)
-        self._coming = deque(self._thread.submit(next, items, None) for _ in range(ITEMS_AHEAD))
+        self._items = items
+        self._executor = ThreadPoolExecutor(1)
+        self._futures = deque(self._executor.submit(next, items, None) for _ in range(ITEMS_AHEAD))
 
     def __iter__(self) -> Iterator[T]:
-        while (item := self._coming.popleft().result()) is not None:
-            self._coming.append(self._thread.submit(next, self._items, None))
+        while (item := self._futures.popleft().result()) is not None:
+            self._futures.append(self._executor.submit(next, self._items, None))
             yield item
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._executor.shutdown(cancel_futures=True)
         self._items.close()
 
 
 @contextmanager
 def run_ahead(generators: Iterable[Generator[T, None, None]], stop: Event) -> Iterator[Iterator[Iterable[T]]]:
-    """Gives them in order, with the next one running already. `stop` is set on leaving, for them to give up."""
-    running: deque[_Running[T]] = deque()
+    """Gives an iterator over `generators`, each run in a thread, with the next one already running.
+
+    On leaving it sets `stop`, which the generators should watch in order to give up early.
+    """
+    running: deque[_Prefetcher[T]] = deque()
 
     def in_order() -> Iterator[Iterable[T]]:
         for generator in generators:
-            running.append(_Running(generator))
+            running.append(_Prefetcher(generator))
             if len(running) > 1:
                 yield running[0]
                 running.popleft().close()

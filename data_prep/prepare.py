@@ -1,8 +1,8 @@
-"""The steps of `wam prepare`: plan, find the parts that are left, (the launcher runs them,) commit."""
+"""The steps of `wam prepare`: `checked_plan`, `begin` and `finish`. A launcher runs the parts before `finish`."""
 
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from wamkit.configs.errors import UserError, format_list
@@ -10,7 +10,7 @@ from wamkit.configs.prepare import PrepareSettings
 from wamkit.configs.spec import Inputs
 from wamkit.configs.system import storage
 from wamkit.configs.system.retry import storage_errors
-from wamkit.data_prep import agreement, ledger, shards
+from wamkit.data_prep import agreement, progress, shards
 from wamkit.data_prep.plan import PreparePlan, make_plan, refuse_other_reading
 from wamkit.data_prep.shards import versions
 from wamkit.data_prep.shards.gather import gather
@@ -26,11 +26,16 @@ SHOWN_NOTES = 10
 
 
 def check(sources: Sequence[str], out: str, settings: PrepareSettings) -> Inputs:
-    """Raises all that can be known to be wrong before encoding. It encodes nothing and writes nothing to `out`."""
+    """Makes the checks of `checked_plan`, and returns only the model inputs that the shards would hold."""
     return checked_plan(sources, out, settings).inputs
 
 
 def checked_plan(sources: Sequence[str], out: str, settings: PrepareSettings) -> PreparePlan:
+    """Plans how to add `sources` to the shard set `out`. It encodes nothing, and writes nothing there.
+
+    Raises:
+        UserError: Something is wrong that can be known before encoding.
+    """
     if not all([*sources, out]):  # which would mean the working directory
         raise UserError("a source or --out is empty; is a shell variable unset?")
     if storage.is_file(out):
@@ -39,10 +44,12 @@ def checked_plan(sources: Sequence[str], out: str, settings: PrepareSettings) ->
         plan = make_plan(sources, out, settings)
     shards.check_claim(out, plan.shared_settings)
     for entry in plan.new:
-        ledger.check_name(out, entry)
+        progress.check_name(out, entry)
     new = {entry.source.name: entry.source for entry in plan.new}
-    for begun in ledger.unfinished_sources(out) if new else ():
-        if begun.name in new and begun.key != new[begun.name].key and ledger.has_windows(out, begun):
+    if not new:
+        return plan
+    for begun in progress.unfinished_sources(out):
+        if begun.name in new and begun.key != new[begun.name].key and progress.has_windows(out, begun):
             refuse_other_reading(begun.details["reading"], new[begun.name], out)
             log.warning(
                 "%s has other episodes, instructions or parts than when it was begun: it starts again", begun.name
@@ -51,18 +58,18 @@ def checked_plan(sources: Sequence[str], out: str, settings: PrepareSettings) ->
 
 
 def begin(plan: PreparePlan, share: tuple[int, int] = (0, 1)) -> list[PartJob]:
-    """Opens the output, and returns the unfinished parts of share I of N."""
+    """Claims the output of `plan`, and returns the unfinished parts that fall in `share`, which is (I, N)."""
     if plan.new:
         shards.claim(plan.out, plan.shared_settings)
     index, count = share
     jobs = []
     for position, entry in enumerate(plan.new):
-        ledger.claim_name(plan.out, entry)
+        progress.claim_name(plan.out, entry)
         # A claim ends with its commit, which another job may have made since this one was planned.
         if versions.is_in(versions.newest(plan.out), plan.out, entry.source):
             continue
-        ledger.open_source(plan.out, entry)
-        # Whose a part is must not depend on what is finished, or on the other sources.
+        progress.open_source(plan.out, entry)
+        # The share that a part falls in must not depend on what is finished, or on the other sources.
         first = zlib.crc32(entry.source.name.encode())
         missing = shards.missing_parts(plan.out, entry.source)
         jobs += [PartJob(position, part) for part in missing if (first + part.number) % count == index]
@@ -72,29 +79,31 @@ def begin(plan: PreparePlan, share: tuple[int, int] = (0, 1)) -> list[PartJob]:
 
 
 def finish(plan: PreparePlan) -> shards.ShardManifest:
+    """Commits the sources of `plan`, whose parts must all be finished, and returns the new manifest."""
     sources = list(plan.stored)
     for entry in plan.new:
-        ledger.check_unchanged(plan.out, entry)
+        progress.check_unchanged(plan.out, entry)
         source = entry.source
-        cut = ledger.count_cut_instructions(plan.out, source)
+        cut = progress.count_cut_instructions(plan.out, source)
         sources.append(source.model_copy(update={"details": source.details | {"cut_instructions": cut}}))
     shards.check_claim(plan.out, plan.shared_settings)
     manifest = shards.commit(plan.out, plan.inputs, sources, partial(_review, plan.settings.skip_broken))
     # Only now are these names ours for good, so that nothing removed below can be another job's to commit.
     keys = {source.name: source.key for source in sources}
-    for begun in ledger.unfinished_sources(plan.out):
-        # An attempt on an earlier state of a source, whose tars would pass for more windows.
+    for begun in progress.unfinished_sources(plan.out):
+        # This is an attempt on an earlier state of a source, and its tars would pass for more windows.
         if keys.get(begun.name, begun.key) != begun.key:
-            ledger.remove_source(plan.out, begun)
+            progress.remove_source(plan.out, begun)
     for name in keys:
-        ledger.release_name(plan.out, name)
+        progress.release_name(plan.out, name)
     return manifest
 
 
-def _review(skip: bool, stage: StagingArea, earlier: Sequence[StoredSource], new: StoredSource) -> StoredSource:
+def _review(skip_broken: bool, stage: StagingArea, earlier: Sequence[StoredSource], new: StoredSource) -> StoredSource:
     """Compares a source with those before it, some of which another job may have added since the plan was made."""
     agreement.check_meanings([stored.source for stored in earlier], [new.source])
-    skipped, notes = [], []
+    skipped = []
+    notes = []
     for repeat in find_repeats(stage.url, earlier, new):
         first = repeat.first_source.source
         cause = f"it is the same as {first.name}, {repeat.first_name}"
@@ -103,36 +112,44 @@ def _review(skip: bool, stage: StagingArea, earlier: Sequence[StoredSource], new
             notes.append(f"{repeat.name}: {cause}")
         else:
             skipped.append(Skipped(episode=repeat.number, name=repeat.name, cause=cause))
-    if skipped and not skip:
+    if skipped and not skip_broken:
         raise UserError(
             f"{len(skipped):,} of the {new.episodes:,} episodes of {new.source.name} would be in {stage.url} twice "
             f"({skipped[0].name}: {skipped[0].cause}); leave one of the two sources out, or only the repeats "
             "with prepare.skip_broken=true, which also leaves out broken episodes"
         )
-    new = gather(stage, new.source, skipped) if skipped else new
+    if skipped:
+        new = gather(stage, new.source, skipped)
     return new.model_copy(update={"notes": (*new.notes, *notes)})
 
 
 def summary(plan: PreparePlan, manifest: shards.ShardManifest) -> str:
-    lines = []
+    """Returns the text that `wam prepare` prints once `plan` is committed as `manifest`."""
     new = {entry.source.name for entry in plan.new}
+    lines: list[str] = []
     for stored in manifest.sources:
-        source, details = stored.source, stored.source.details
-        kind = "windows" if source.action_dim else "action-free windows"
-        cameras = ", ".join(filter(None, details["reading"]["cameras"]))
-        lines.append(
-            f"{source.name}{'' if source.name in new else ' (already there)'}: {stored.episodes:,} episodes, "
-            f"{stored.windows:,} {kind}, {stored.frames / manifest.inputs.fps / 60:,.1f} minutes, from {cameras}"
-        )
-        counts = {
-            "episodes without an instruction": details["without_instruction"],
-            f"instructions cut to {manifest.inputs.text_len} tokens": details["cut_instructions"],
-            "broken episodes skipped (the manifest lists them)": len(stored.skipped),
-        }
-        lines += [f"  {what}: {count:,}" for what, count in counts.items() if count]
-        lines += [f"  {kind} values were put in the order of the other sources" for kind in details.get("orders", ())]
-        lines += remark_lines(details, stored.notes, SHOWN_NOTES)
+        lines += _source_lines(stored, manifest.inputs, stored.source.name in new)
     total = sum(stored.windows for stored in manifest.sources)
-    return "\n".join(
-        [*lines, f"{plan.out}: {total:,} windows at {manifest.inputs.fps:g} fps, version {manifest.version}"]
-    )
+    lines.append(f"{plan.out}: {total:,} windows at {manifest.inputs.fps:g} fps, version {manifest.version}")
+    return "\n".join(lines)
+
+
+def _source_lines(stored: StoredSource, inputs: Inputs, is_new: bool) -> Iterator[str]:
+    source = stored.source
+    details = source.details
+    title = source.name if is_new else f"{source.name} (already there)"
+    unit = "windows" if source.action_dim else "action-free windows"
+    minutes = stored.frames / inputs.fps / 60
+    cameras = ", ".join(filter(None, details["reading"]["cameras"]))
+    yield f"{title}: {stored.episodes:,} episodes, {stored.windows:,} {unit}, {minutes:,.1f} minutes, from {cameras}"
+    counts = {
+        "episodes without an instruction": details["without_instruction"],
+        f"instructions cut to {inputs.text_len} tokens": details["cut_instructions"],
+        "broken episodes skipped (the manifest lists them)": len(stored.skipped),
+    }
+    for what, count in counts.items():
+        if count:
+            yield f"  {what}: {count:,}"
+    for kind in details.get("orders", ()):
+        yield f"  {kind} values were put in the order of the other sources"
+    yield from remark_lines(details, stored.notes, SHOWN_NOTES)

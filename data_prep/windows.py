@@ -24,8 +24,8 @@ BLOCK_FRAMES = 128
 MIN_BLOCK_WINDOWS = 16  # under a stride, so that a GPU still gets a full batch
 
 
-class Stretch(NamedTuple):
-    """The frames of an episode at which one part's windows start: all of them, unless it is long."""
+class Segment(NamedTuple):
+    """The frames of an episode at which one part's windows start. Only a long episode has several segments."""
 
     episode: SourceEpisode
     start: int
@@ -41,52 +41,57 @@ class FrameBlock(NamedTuple):
 
 
 def read_blocks(
-    reader: SourceReader, stretch: Stretch, cameras: Mapping[str, str], inputs: Inputs, stop: Event, notes: list[str]
+    reader: SourceReader, segment: Segment, cameras: Mapping[str, str], inputs: Inputs, stop: Event, notes: list[str]
 ) -> Generator[FrameBlock, None, None]:
-    """`cameras` gives the reader's camera for each tile that it fills. Each is read by a thread of its own.
+    """Yields the images of all windows that start in a segment, a block at a time. Each camera has a thread.
 
-    A camera that turns out to be dead is added to `notes`.
+    Args:
+        reader: The source's reader.
+        segment: The episode, and the frames at which windows start.
+        cameras: The reader's camera for each tile that it fills.
+        inputs: The tiles and the frame rate.
+        stop: Once this is set, decoding ends with `CancelledError`.
+        notes: A note is appended here for each camera that turns out to be dead.
     """
     stride = reader.settings.stride
-    starts = np.arange(stretch.start, stretch.stop, stride)
-    numbers = np.minimum(starts[:, None] + FRAME_STRIDE * np.arange(WINDOW_FRAMES), stretch.episode.length - 1)
+    starts = np.arange(segment.start, segment.stop, stride)
+    numbers = np.minimum(starts[:, None] + FRAME_STRIDE * np.arange(WINDOW_FRAMES), segment.episode.length - 1)
     wanted = np.unique(numbers).tolist()
     # A decoder's own threads cost more than they give while other cameras and the next episode keep the cores busy.
     threads = min(4, max(1, usable_cores() // (2 * len(cameras))))
-    request = FrameRequest(stretch.episode, wanted, inputs.fps, threads=threads)
+    request = FrameRequest(segment.episode, wanted, inputs.fps, threads=threads)
     tiles = [tile for tile in inputs.tiles if tile.camera in cameras]
-    streams = [
-        watch_camera(_resized(reader, cameras[tile.camera], request, tile, stop), cameras[tile.camera], wanted, notes)
-        for tile in tiles
-    ]
-    size = max(BLOCK_FRAMES // stride, MIN_BLOCK_WINDOWS)
-    held: dict[int, np.ndarray] = {}
-    done = 0
+    streams = []
+    for tile in tiles:
+        camera = cameras[tile.camera]
+        streams.append(watch_camera(_resized(reader, camera, request, tile, stop), camera, wanted, notes))
+    block_windows = max(BLOCK_FRAMES // stride, MIN_BLOCK_WINDOWS)
+    cache: dict[int, np.ndarray] = {}  # the tiled images, by frame number
+    decoded = 0
     with ExitStack() as stack:
         for stream in streams:
             stack.callback(stream.close)
         pool = stack.enter_context(ThreadPoolExecutor(len(streams)))
-        for first in range(0, len(starts), size):
-            block = numbers[first : first + size]
+        for first in range(0, len(starts), block_windows):
+            block = numbers[first : first + block_windows]
             needed, windows = np.unique(block, return_inverse=True)
-            held = {number: image for number, image in held.items() if number >= needed[0]}
-            new = wanted[done : bisect_right(wanted, needed[-1])]
-            done += len(new)
+            cache = {number: image for number, image in cache.items() if number >= needed[0]}
+            new = wanted[decoded : bisect_right(wanted, needed[-1])]
+            decoded += len(new)
             # With the last frames a stream is run to its end, where its reader makes the last checks.
-            pieces = [islice(stream, len(new) if done < len(wanted) else None) for stream in streams]
-            batches: Iterator[list[np.ndarray]] = pool.map(list, pieces)
+            limit = len(new) if decoded < len(wanted) else None
+            by_camera: Iterator[list[np.ndarray]] = pool.map(list, [islice(stream, limit) for stream in streams])
             frames = np.empty((len(needed), 3, *inputs.image_size), np.uint8)
-            rows = dict(zip(needed.tolist(), frames, strict=True))
-            for number in rows.keys() & held.keys():
-                rows[number][:] = held[number]
-            held |= rows
-            for number, *resized in zip(new, *batches, strict=True):
+            slots = dict(zip(needed.tolist(), frames, strict=True))
+            for number in slots.keys() & cache.keys():
+                slots[number][:] = cache[number]
+            cache |= slots
+            for number, *resized in zip(new, *by_camera, strict=True):
                 images = {tile.camera: image for tile, image in zip(tiles, resized, strict=True)}
-                # Under a stride, a frame may be decoded before the block that needs it.
-                held[number] = tile_images(images, inputs.tiles, rows.get(number)).numpy()
-            yield FrameBlock(
-                starts[first : first + size], torch.from_numpy(frames), torch.from_numpy(windows.reshape(block.shape))
-            )
+                # With a stride, a frame may be decoded before the block that needs it, and so have no slot yet.
+                cache[number] = tile_images(images, inputs.tiles, slots.get(number)).numpy()
+            block_starts = starts[first : first + block_windows]
+            yield FrameBlock(block_starts, torch.from_numpy(frames), torch.from_numpy(windows.reshape(block.shape)))
 
 
 def _resized(reader: SourceReader, camera: str, request: FrameRequest, tile: Tile, stop: Event) -> Frames:
@@ -102,14 +107,17 @@ def _resized(reader: SourceReader, camera: str, request: FrameRequest, tile: Til
 
 
 def _crop_portrait(frame: np.ndarray, tile: Tile) -> np.ndarray:
-    """The middle of an upright phone video. Other shapes are resized whole, as the robot's cameras are."""
+    """Returns the middle of an upright phone video. Other shapes are kept whole, as the robot's cameras are."""
     height, width = frame.shape[:2]
     keep = max(1, round(width * tile.height / tile.width))
     return frame[(height - keep) // 2 :][:keep] if height > width and keep < height else frame
 
 
 def window_tensors(starts: np.ndarray, length: int, rows: EpisodeRows) -> dict[str, Tensor]:
-    """All but the latents, for the windows at `starts`. Past the end the last action repeats, and is flagged."""
+    """Returns all tensors but the latents, for the windows at `starts` in an episode of `length` `rows`.
+
+    Past the episode's end, the last action repeats and is flagged as padding.
+    """
     steps = starts[:, None] + np.arange(HORIZON + 1)
     arrays = {"frame_is_pad": steps[:, ::FRAME_STRIDE] >= length}
     if rows.actions is not None:

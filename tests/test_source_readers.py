@@ -112,7 +112,7 @@ def test_a_reader_is_chosen_for_one_source_by_name_or_url(tmp_path):
 
 
 def test_readers_that_find_nothing_or_the_same_are_refused(demos, tmp_path, install):
-    with pytest.raises(UserError, match="reader=hdf5 finds no dataset in .* which holds 0.npz"):
+    with pytest.raises(UserError, match=r"reader=hdf5 finds no dataset in .* which holds 0.npz"):
         find_sources([str(demos)], PrepareSettings(reader="hdf5"))
     install(npz="npz_reader:NpzReader", rival="npz_reader:Rival")
     with pytest.raises(UserError, match=r"readers npz and rival both claim .*\.npz; choose one"):

@@ -16,33 +16,38 @@ TINY = "tiny"
 
 
 def load_video_encoder(encoders: Encoders, device: torch.device | str, folder: str | None = None) -> VideoEncoder:
-    """`folder` stands in for the Hub name."""
+    """Loads the VAE that `encoders` records onto `device`. A local `folder` may stand in for its Hub name."""
     if encoders.name == TINY:
         return TinyCodec(torch.device(device))
-    found = _verified(folder or encoders.name, ["vae"], encoders.vae_hash)
+    found = _find_verified_weights(folder or encoders.name, ["vae"], encoders.vae_hash)
     from wamkit.data_prep.encoders.wan import WanCodec
 
     return WanCodec(found, torch.device(device))
 
 
 def load_text_encoder(inputs: Inputs, device: torch.device | str, folder: str | None = None) -> TextEncoder:
-    """`folder` stands in for the Hub name."""
+    """Loads the text encoder that `inputs` records onto `device`. A `folder` may stand in for its Hub name."""
     if inputs.encoders.name == TINY:
         return HashedWords(inputs.prompt, inputs.text_len)
-    found = _verified(folder or inputs.encoders.name, ["text_encoder", "tokenizer"], inputs.encoders.text_hash)
+    found = _find_verified_weights(
+        folder or inputs.encoders.name, ["text_encoder", "tokenizer"], inputs.encoders.text_hash
+    )
     from wamkit.data_prep.encoders.wan import Umt5
 
     return Umt5(found, inputs.prompt, inputs.text_len, torch.device(device))
 
 
 def fetch_encoders(name: str, offline: bool = False) -> None:
-    """Fills the Hub cache; with `offline`, only checks that it is filled."""
+    """Downloads the encoders `name` into the Hub cache. With `offline`, only checks that they are there."""
     if name != TINY:
         find_weights(name, offline=offline)
 
 
 def identify_encoders(name: str) -> tuple[Encoders, int]:
-    """What to record of `tiny`, a Hub name or a folder, and the text width. It loads no model."""
+    """Returns the record to store for the encoders `name`, and their text width. It loads no model.
+
+    `name` is `tiny`, a Hub name or a folder.
+    """
     if name == TINY:
         return Encoders(name=TINY), TEXT_DIM
     folder = find_weights(name)
@@ -57,11 +62,14 @@ def identify_encoders(name: str) -> tuple[Encoders, int]:
     return encoders, read_config(folder / "text_encoder")["d_model"]
 
 
-def _verified(name: str, parts: list[str], recorded: str | None) -> Path:
+def _find_verified_weights(name: str, parts: list[str], expected_hash: str | None) -> Path:
     folder = find_weights(name, parts)
-    if recorded and (found := hash_weights(folder / parts[0])) != recorded:
+    if not expected_hash:
+        return folder
+    found = hash_weights(folder / parts[0])
+    if found != expected_hash:
         raise UserError(
-            f"the {parts[0]} of {name} (hash {found}) is not the one that prepared the data (hash {recorded}); "
+            f"the {parts[0]} of {name} (hash {found}) is not the one that prepared the data (hash {expected_hash}); "
             "name the folder that prepare.encoders named then"
         )
     return folder

@@ -9,6 +9,7 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 from transformers import AutoTokenizer, UMT5EncoderModel
+from typing_extensions import override
 
 from wamkit.data_prep.encoders import wan_frames
 from wamkit.data_prep.encoders.base import TEXT_DTYPE, TextEncoder, VideoEncoder, to_pixels
@@ -18,35 +19,43 @@ GPU_BATCH_PROMPTS = 64
 
 
 class WanCodec(VideoEncoder):
+    """Wan2.2's VAE, loaded from `folder`. Its latents are standardised with the VAE's own mean and spread."""
+
     def __init__(self, folder: Path, device: torch.device) -> None:
         super().__init__(device)
         vae = AutoencoderKLWan.from_pretrained(folder / "vae", torch_dtype=self.dtype, use_safetensors=True)
         self.vae = vae.to(device).requires_grad_(False)
-        wan_frames.lay_out(self.vae.encoder)
+        wan_frames.use_channels_last(self.vae.encoder)
         self.mean = torch.tensor(vae.config.latents_mean, device=device).view(-1, 1, 1, 1)
         self.std = torch.tensor(vae.config.latents_std, device=device).view(-1, 1, 1, 1)
 
+    @override
     def encode(self, video: Tensor) -> Tensor:
         latents = wan_frames.encode(self.vae, video.to(self.device)).movedim(4, 1)
         return ((latents - self.mean) / self.std).to(self.dtype).contiguous()
 
+    @override
     def encode_windows(self, frames: Tensor, windows: Tensor) -> Tensor:
         # A frame crosses to the GPU once, not once for each of its nine windows.
-        frames, windows = frames.to(self.device), windows.to(self.device)
-        size = max(1, GPU_BATCH_PIXELS // frames[0, 0].numel()) if self.device.type == "cuda" else 1
-        return torch.cat([self.encode(frames[batch].transpose(1, 2)) for batch in windows.split(size)])
+        frames = frames.to(self.device)
+        windows = windows.to(self.device)
+        batch_size = max(1, GPU_BATCH_PIXELS // frames[0, 0].numel()) if self.device.type == "cuda" else 1
+        return torch.cat([self.encode(frames[batch].transpose(1, 2)) for batch in windows.split(batch_size)])
 
     @torch.no_grad()
+    @override
     def decode(self, latents: Tensor) -> Tensor:
         return to_pixels(self.vae.decode((latents.to(self.device) * self.std + self.mean).to(self.dtype)).sample)
 
 
 class Umt5(TextEncoder):
+    """Wan2.2's text encoder, loaded from `folder`."""
+
     def __init__(self, folder: Path, prompt: str, text_len: int, device: torch.device) -> None:
         super().__init__(prompt, text_len)
         self.device = device
         self.tokenizer = AutoTokenizer.from_pretrained(folder / "tokenizer")
-        # bf16 on a CPU too: the released checkpoints were trained on that, and float32 would take 22 GB.
+        # It is bf16 on a CPU too, since the released checkpoints were trained on that, and float32 would take 22 GB.
         model = UMT5EncoderModel.from_pretrained(folder / "text_encoder", dtype=TEXT_DTYPE, use_safetensors=True)
         self.model = model.to(device).requires_grad_(False)
 
@@ -60,11 +69,11 @@ class Umt5(TextEncoder):
         by_length = defaultdict(list)
         for position, ids in enumerate(tokens):
             by_length[len(ids)].append(position)
-        size = GPU_BATCH_PROMPTS if self.device.type == "cuda" else 1
+        batch_size = GPU_BATCH_PROMPTS if self.device.type == "cuda" else 1
         embeddings: dict[int, Tensor] = {}
         for positions in by_length.values():
-            for start in range(0, len(positions), size):
-                batch = positions[start : start + size]
+            for start in range(0, len(positions), batch_size):
+                batch = positions[start : start + batch_size]
                 input_ids = torch.tensor([tokens[position] for position in batch], device=self.device)
                 embeddings.update(zip(batch, self.model(input_ids).last_hidden_state.cpu(), strict=True))
         return [embeddings[position] for position in range(len(tokens))]

@@ -14,21 +14,25 @@ from wamkit.configs.system import hub, storage
 
 PARTS = ("vae", "text_encoder", "tokenizer")
 UMT5_WIDTH = 4096
-PIECES, PIECE_VALUES = 16, 4096
+HASHED_PIECES = 16
+HASHED_PIECE_VALUES = 4096
 
 
 def find_weights(name: str, parts: Sequence[str] = PARTS, offline: bool = False) -> Path:
-    """A folder with those parts: `name` itself, or that Hub model's copy in the cache, downloaded if need be."""
+    """Returns a folder with those `parts` of the encoders: `name` itself, or that Hub model's cached copy.
+
+    It downloads what the cache lacks, unless `offline` is set.
+    """
     if hub.is_folder(name):
         folder = Path(name).expanduser()
     else:
         patterns = [f"{part}/*" for part in parts]
         with suppress(UserError):
             folder = hub.download(name, "model", patterns, offline=True)
-            if all(_is_whole(folder / part) for part in parts):
+            if all(_is_complete(folder / part) for part in parts):
                 return folder
         folder = hub.download(name, "model", patterns, offline)
-    if missing := [part for part in parts if not _is_whole(folder / part)]:
+    if missing := [part for part in parts if not _is_complete(folder / part)]:
         raise UserError(
             f"{name} has no complete {', '.join(missing)}; encoders are `tiny`, or a folder or hf://OWNER/NAME laid "
             f"out like {WAN}, with safetensors weights, which `wam fetch` downloads"
@@ -36,7 +40,7 @@ def find_weights(name: str, parts: Sequence[str] = PARTS, offline: bool = False)
     return folder
 
 
-def _is_whole(part: Path) -> bool:
+def _is_complete(part: Path) -> bool:
     if part.name == "tokenizer":
         has_vocabulary = (part / "tokenizer.json").exists() or (part / "spiece.model").exists()
         return has_vocabulary and (part / "tokenizer_config.json").exists()
@@ -53,13 +57,14 @@ def _weight_files(part: Path) -> list[Path]:
 
 
 def read_config(part: Path) -> dict[str, Any]:
+    """Returns the config.json in the folder `part`."""
     return dict(storage.read_json(str(part / "config.json")))
 
 
 def hash_weights(part: Path) -> str:
-    """Of every tensor's name, shape and values, however they are split into files.
+    """Hashes the name, shape and values of every tensor in the folder `part`, however they are split into files.
 
-    A large tensor is sampled at 16 places: that tells trained models apart without reading 11 GB at every start.
+    A large tensor is sampled at 16 places, which tells trained models apart without reading 11 GB at every start.
     """
     hashes = {}
     for path in _weight_files(part):
@@ -68,8 +73,8 @@ def hash_weights(part: Path) -> str:
                 for name in file.keys():  # noqa: SIM118
                     tensor = file.get_tensor(name)
                     digest = hashlib.sha256(str(list(tensor.shape)).encode())
-                    for piece in tensor.flatten().tensor_split(PIECES):
-                        digest.update(piece[:PIECE_VALUES].float().numpy().tobytes())
+                    for piece in tensor.flatten().tensor_split(HASHED_PIECES):
+                        digest.update(piece[:HASHED_PIECE_VALUES].float().numpy().tobytes())
                     hashes[name] = digest.hexdigest()
         except SafetensorError as error:
             raise UserError(f"{path} is damaged ({error}); download it again") from None

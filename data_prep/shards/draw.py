@@ -1,5 +1,6 @@
 """A picture of one window, decoded from the latents that the model is fed."""
 
+import math
 from typing import Any
 
 import torch
@@ -16,19 +17,27 @@ CAPTION = 14  # pixels above each frame
 
 
 def draw_window(shards: ShardSet, number: int, out: str, encoders: str | None = None) -> dict[str, Any]:
-    """Writes a PNG of window `number`, counted through the sources, and returns what else the window holds."""
+    """Draws one window, and returns all that it holds but its latents.
+
+    Args:
+        shards: The shard set.
+        number: The window, counted from 0 through all sources.
+        out: The URL of the PNG to write.
+        encoders: A folder that stands in for the encoders' Hub name.
+    """
     source, row = _locate(shards, number)
-    window, label = shards.window(source, row), shards.label(source, row)
-    codec = load_video_encoder(
-        shards.manifest.inputs.encoders, "cuda" if torch.cuda.is_available() else "cpu", encoders
-    )
+    window = shards.window(source, row)
+    label = shards.label(source, row)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    codec = load_video_encoder(shards.manifest.inputs.encoders, device, encoders)
     frames = codec.decode(window["latents"][None].to(codec.dtype))[0].permute(1, 2, 3, 0).cpu().numpy()
     count, height, width, _ = frames.shape
-    picture = Image.new("RGB", (COLUMNS * width, -(-count // COLUMNS) * (height + CAPTION)), "white")
-    for at, (frame, is_pad) in enumerate(zip(frames, window["frame_is_pad"], strict=True)):
-        left, top = at % COLUMNS * width, at // COLUMNS * (height + CAPTION)
+    picture = Image.new("RGB", (COLUMNS * width, math.ceil(count / COLUMNS) * (height + CAPTION)), "white")
+    for position, (frame, is_pad) in enumerate(zip(frames, window["frame_is_pad"], strict=True)):
+        left = position % COLUMNS * width
+        top = position // COLUMNS * (height + CAPTION)
         picture.paste(Image.fromarray(frame), (left, top + CAPTION))
-        caption = "past the end" if is_pad else f"frame {label['frame'] + at * FRAME_STRIDE}"
+        caption = "past the end" if is_pad else f"frame {label['frame'] + position * FRAME_STRIDE}"
         ImageDraw.Draw(picture).text((left + 2, top + 1), caption, fill="red" if is_pad else "black")
     with storage.writing(out) as path:
         picture.save(path, "PNG")

@@ -1,4 +1,4 @@
-"""Checked byte ranges of a shard set's files: concurrent, retried with back-off, and cached on request."""
+"""Reads byte ranges of a shard set's files. Reads are checked, concurrent, retried, and cached on request."""
 
 import logging
 import os
@@ -35,6 +35,8 @@ BLOCKS_AT_ONCE = 8
 
 
 class ByteRange(NamedTuple):
+    """A range of bytes in one file, with their CRC-32 if it is known."""
+
     path: str  # within the shard set
     offset: int
     size: int
@@ -49,22 +51,35 @@ def _checked(span: ByteRange, data: bytes) -> bytes:
     return data
 
 
-def _note_retry(state: tenacity.RetryCallState) -> None:
+def _log_retry(state: tenacity.RetryCallState) -> None:
     assert state.outcome is not None
     log.warning("reading %s again: %s", state.args[1].path, state.outcome.exception())
 
 
 class Fetcher:
-    def __init__(self, url: str, reading: LoaderSettings) -> None:
-        self._url, self._reading, self._local = url, reading, storage.is_local(url)
-        self._fs, self._root = storage.locate(url, reading.concurrency)
+    """Reads the files of one shard set. Make it in the process that uses it, since it does not survive a fork.
+
+    A file that is missing or damaged raises `UserError`.
+
+    Args:
+        url: The shard set.
+        settings: How many requests may be in flight, and where and how much to cache.
+    """
+
+    def __init__(self, url: str, settings: LoaderSettings) -> None:
+        self._url = url
+        self._settings = settings
+        self._is_local = storage.is_local(url)
+        self._fs, self._root = storage.locate(url, settings.concurrency)
         # In the training process, threads would cost more than a local read takes.
-        self._pool = None if self._local and not reading.workers else ThreadPoolExecutor(reading.concurrency)
+        use_threads = settings.workers or not self._is_local
+        self._pool = ThreadPoolExecutor(settings.concurrency) if use_threads else None
         self._cache = None
-        if reading.cache_gb and not self._local:
-            self._cache = FanoutCache(self._folder() / "ranges", shards=4, size_limit=reading.cache_gb * 1e9)
+        if settings.cache_gb and not self._is_local:
+            self._cache = FanoutCache(self._cache_folder() / "ranges", shards=4, size_limit=settings.cache_gb * 1e9)
 
     def submit(self, span: ByteRange) -> Future[bytes]:
+        """Starts to read `span`, and returns the future of its bytes."""
         if self._pool:
             return self._pool.submit(self.read, span)
         done: Future[bytes] = Future()
@@ -76,6 +91,7 @@ class Fetcher:
         return list(self._pool.map(read, items) if self._pool else map(read, items))
 
     def read(self, span: ByteRange) -> bytes:
+        """Returns the bytes of `span`, from the cache if they are there."""
         if self._cache is None or span.crc is None:
             return self._fetch(span)
         key = ":".join(map(str, span))
@@ -87,11 +103,15 @@ class Fetcher:
         return bytes(data)
 
     def read_file(self, path: str, checksum: Checksum) -> bytes:
+        """Returns the whole of the small file `path`, checked against `checksum`."""
         return self._fetch(ByteRange(path, 0, checksum.size, checksum.crc))
 
     def blocks(self, path: str, checksum: Checksum) -> Iterator[bytes]:
-        """A large file, piece by piece. It is known to be right only once the last has been taken."""
-        spans = [ByteRange(path, at, min(BLOCK, checksum.size - at), None) for at in range(0, checksum.size, BLOCK)]
+        """Yields the large file `path` in pieces. The `checksum` is compared only after the last piece."""
+        spans = [
+            ByteRange(path, offset, min(BLOCK, checksum.size - offset), None)
+            for offset in range(0, checksum.size, BLOCK)
+        ]
         crc = 0
         with ThreadPoolExecutor(BLOCKS_AT_ONCE) as pool:
             for start in range(0, len(spans), BLOCKS_AT_ONCE):
@@ -99,17 +119,18 @@ class Fetcher:
                     crc = zlib.crc32(block, crc)
                     yield block
         if crc != checksum.crc:
-            raise self._damaged(path, "its checksum is wrong")
+            raise self._damage_error(path, "its checksum is wrong")
 
     def check(self, path: str, checksum: Checksum) -> None:
+        """Reads the file `path`, only to compare it with `checksum`."""
         deque(self.blocks(path, checksum), maxlen=0)
 
     def local_file(self, path: str, checksum: Checksum) -> Path:
-        """The file itself, or a copy that the first process on this node to need it fetches for all."""
-        if self._local:
+        """Returns a local path for the file `path`. One process on each node downloads a remote file for all."""
+        if self._is_local:
             self.check(path, checksum)  # which also brings it into the node's page cache
             return Path(self._root, path)
-        copy = self._folder() / f"{path.replace('/', '-')}-{checksum.crc:08x}"
+        copy = self._cache_folder() / f"{path.replace('/', '-')}-{checksum.crc:08x}"
         with FileLock(f"{copy}.lock"):
             if (storage.info(str(copy)) or {}).get("size") != checksum.size:
                 try:
@@ -122,11 +143,12 @@ class Fetcher:
         return copy
 
     def close(self) -> None:
+        """Cancels the reads that have not begun."""
         if self._pool:
             self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def _folder(self) -> Path:
-        folder = Path(self._reading.cache_dir or tempfile.gettempdir()).expanduser() / f"wamkit-{os.getuid()}"
+    def _cache_folder(self) -> Path:
+        folder = Path(self._settings.cache_dir or tempfile.gettempdir()).expanduser() / f"wamkit-{os.getuid()}"
         try:
             return private_folder(folder)
         except PermissionError as error:
@@ -134,23 +156,23 @@ class Fetcher:
 
     def _fetch(self, span: ByteRange) -> bytes:
         try:
-            return self._read_once(span) if self._local else self._read_remote(span)
+            return self._read_once(span) if self._is_local else self._read_remote(span)
         except CorruptFile as error:
-            raise self._damaged(span.path, str(error)) from None
+            raise self._damage_error(span.path, str(error)) from None
         except FileNotFoundError:
-            raise self._damaged(span.path, "it is missing") from None
+            raise self._damage_error(span.path, "it is missing") from None
 
     @tenacity.retry(
         retry=tenacity.retry_if_exception_type(CorruptFile),
         stop=tenacity.stop_after_attempt(DAMAGED_TRIES),
-        before_sleep=_note_retry,
+        before_sleep=_log_retry,
         reraise=True,
     )
     def _read_remote(self, span: ByteRange) -> bytes:
         return self._read_once(span)
 
     def _read_once(self, span: ByteRange) -> bytes:
-        read = partial(self._pread if self._local else self._request, span)
+        read = partial(self._pread if self._is_local else self._request, span)
         return _checked(span, with_retries("read", f"{self._url}/{span.path}", read))
 
     def _pread(self, span: ByteRange) -> bytes:
@@ -167,10 +189,10 @@ class Fetcher:
             if http_status(error) == 416:  # The file ends before the range.
                 return b""
             # The next try may need a new client, with new keys.
-            self._fs = storage.locate(self._url, self._reading.concurrency)[0]
+            self._fs = storage.locate(self._url, self._settings.concurrency)[0]
             raise
 
-    def _damaged(self, path: str, cause: str) -> UserError:
+    def _damage_error(self, path: str, cause: str) -> UserError:
         remedy = (
             "restore it from a copy, or prepare the sources into a new folder; `wam inspect --verify` lists all damage"
         )

@@ -28,26 +28,33 @@ ROWS: dict[Kind, np.dtype] = {
 
 
 def moments_row(size: int) -> np.dtype:
-    return np.dtype([("count", "<i8"), *((name, "<f8", (size,)) for name in ("min", "max", "mean", "m2"))])
+    """Returns the record type that holds the mergeable statistics of `size` values."""
+    vectors = [(name, "<f8", (size,)) for name in ("min", "max", "mean", "m2")]
+    return np.dtype([("count", "<i8"), *vectors])
 
 
 def digest(content: Any) -> str:
+    """Returns a hash of the JSON `content`, as 16 hex digits. Stored file names depend on it."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Part(NamedTuple):
+    """One tar file of a source, which is also the unit of work in `wam prepare`."""
+
     kind: Kind
     number: int
 
 
 class EpisodeRecord(NamedTuple):
+    """What the index records about an episode, apart from counts and statistics."""
+
     number: int
     name: str
     task: str
 
 
 class Source(Frozen):
-    """A source as it is to be stored, known before any of it is encoded."""
+    """A source as it will be stored. All of this is known before any of it is encoded."""
 
     name: Text
     fingerprint: str
@@ -60,31 +67,41 @@ class Source(Frozen):
 
     @property
     def key(self) -> str:
-        # Spelled out, since a field added in a later release must not move the files of an old source.
+        """The hash that names this source's files."""
+        # The fields are listed, since a field added in a later release must not move the files of an old source.
         shape = [self.tiles, self.action_dim, self.state_dim, self.window_parts, self.text_parts]
         return digest([self.name, self.fingerprint, *shape])
 
     @property
     def episode_row(self) -> np.dtype:
+        """The record type of its `episodes.bin`."""
         counts = [(name, "<i8") for name in ("number", "task", "windows", "frames")]
         return np.dtype([*counts, ("action", moments_row(self.action_dim)), ("state", moments_row(self.state_dim))])
 
     def parts(self, kind: Kind) -> list[Part]:
-        return [Part(kind, number) for number in range(self.window_parts if kind == "windows" else self.text_parts)]
+        """Returns its parts of that `kind`, in order."""
+        count = self.window_parts if kind == "windows" else self.text_parts
+        return [Part(kind, number) for number in range(count)]
 
 
 class Skipped(Frozen):
+    """An episode that was left out, with the cause."""
+
     episode: int
     name: str
     cause: str
 
 
 class Checksum(Frozen):
+    """The size of a file in bytes, and its CRC-32."""
+
     size: int
     crc: int
 
 
 class StoredSource(Frozen):
+    """A committed source, with its counts and the checksums of its index."""
+
     source: Source
     episodes: int
     windows: int
@@ -96,6 +113,8 @@ class StoredSource(Frozen):
 
 
 class ShardManifest(Frozen):
+    """One version of a shard set: the model inputs that it holds, its settings and its sources."""
+
     version: int
     inputs: Inputs
     settings: dict[str, Any]
@@ -103,9 +122,11 @@ class ShardManifest(Frozen):
 
 
 def tar_path(key: str, part: Part) -> str:
+    """Returns the path of the tar of `part`, for the source `key`."""
     # S3 limits the request rate of each prefix, so the tars are spread over 256.
     name = f"{key}-{part.number:06d}.tar"
-    return f"{'shards' if part.kind == 'windows' else 'text'}/{digest(name)[:2]}/{name}"
+    folder = "shards" if part.kind == "windows" else "text"
+    return f"{folder}/{digest(name)[:2]}/{name}"
 
 
 def window_key(key: str, episode: int, frame: int) -> str:
@@ -114,14 +135,17 @@ def window_key(key: str, episode: int, frame: int) -> str:
 
 
 def part_path(key: str, part: Part) -> str:
+    """Returns the path of the file that marks `part` of the source `key` as finished."""
     return f"parts/{key}/{part.kind}-{part.number:06d}.json"
 
 
 def index_path(key: str, name: str) -> str:
+    """Returns the path of the index file `name` of the source `key`."""
     return f"index/{key}/{name}"
 
 
 def version_path(version: int) -> str:
+    """Returns the path of that `version` of the manifest."""
     return f"versions/{version:06d}.json"
 
 
@@ -143,7 +167,7 @@ def is_format_1(details: dict[str, Any]) -> bool:
 
 
 def read_version(url: str, version: int | None = None) -> ShardManifest:
-    """That version of the manifest, or the latest."""
+    """Returns that `version` of the manifest at `url`, by default the latest, or raises `UserError`."""
     location = storage.join(url, MANIFEST if version is None else version_path(version))
     if not storage.exists(location):
         if storage.exists(storage.join(url, MANIFEST)):
@@ -155,4 +179,5 @@ def read_version(url: str, version: int | None = None) -> ShardManifest:
 
 
 def latest(url: str) -> ShardManifest | None:
+    """Returns the latest manifest at `url`, or None if nothing is committed there."""
     return read_version(url) if storage.exists(storage.join(url, MANIFEST)) else None

@@ -18,17 +18,23 @@ from wamkit.data_prep.shards.layout import ROWS, Kind, Part, StoredSource, index
 
 
 class SourceIndex:
+    """The index of one stored source. docs/shards.md lists the columns of its tables."""
+
     def __init__(self, fetcher: Fetcher, stored: StoredSource) -> None:
-        self._fetcher, self.stored, self.source, self.key = fetcher, stored, stored.source, stored.source.key
+        self._fetcher = fetcher
+        self.stored = stored
+        self.source = stored.source
+        self.key = stored.source.key
         self._maps: list[mmap.mmap] = []
 
     @cached_property
     def episodes(self) -> np.ndarray:
-        """In the order of their windows, which lie together."""
+        """The table of episodes. Their windows are stored in this order, each episode's together."""
         return np.frombuffer(self._read("episodes.bin"), self.source.episode_row)
 
     @cached_property
     def first_windows(self) -> np.ndarray:
+        """The row of each episode's first window."""
         return np.cumsum(self.episodes["windows"]) - self.episodes["windows"]
 
     @cached_property
@@ -38,19 +44,22 @@ class SourceIndex:
 
     @cached_property
     def windows(self) -> np.ndarray:
+        """The table of windows, mapped from a file."""
         return self._map("windows")
 
     @cached_property
     def text(self) -> np.ndarray:
+        """The table of text embeddings, mapped from a file."""
         return self._map("text")
 
     def tasks(self, block: int | None = None) -> list[str]:
-        """Each episode's task: as recorded or, for demos, the number of its block of `block` episodes."""
+        """Returns each episode's task. With `block`, a demo's task is the number of its block of that many."""
         if block and self.source.action_dim:
             return [str(number // block) for number in self.episodes["number"].tolist()]
         return [self.lists["tasks"][task] for task in self.episodes["task"].tolist()]
 
     def table(self, kind: Kind) -> np.ndarray:
+        """Returns the table of that `kind`."""
         return self.windows if kind == "windows" else self.text
 
     def part_bounds(self, kind: Kind) -> list[int]:
@@ -60,11 +69,12 @@ class SourceIndex:
         return [bisect_left(parts, number) for number in range(len(self.source.parts(kind)) + 1)]
 
     def span(self, kind: Kind, row: int) -> ByteRange:
+        """Returns where the safetensors of that `row` of the table of `kind` lie."""
         offset, size, crc, part, *_ = self.table(kind)[row].item()
         return ByteRange(tar_path(self.key, Part(kind, part)), offset, size, crc)
 
     def release(self) -> None:
-        """Leaves the pages read so far to the node's page cache, or each worker would come to be charged for all."""
+        """Leaves the pages read so far to the node's page cache, so that each worker is not charged for all."""
         for mapped in self._maps:
             mapped.madvise(mmap.MADV_DONTNEED)
 
@@ -82,6 +92,14 @@ class SourceIndex:
 
 
 class ShardSet:
+    """One version of a shard set, open for reading in this process. Sources are given by their position.
+
+    Args:
+        url: The output of `wam prepare`.
+        version: The version of the manifest. The default is the latest.
+        reading: The settings for concurrency and caching.
+    """
+
     def __init__(self, url: str, version: int | None = None, reading: LoaderSettings | None = None) -> None:
         self.url = url
         self.manifest = read_version(url, version)
@@ -89,19 +107,21 @@ class ShardSet:
         self.indexes = [SourceIndex(self.fetcher, stored) for stored in self.manifest.sources]
 
     def index(self, source: int) -> SourceIndex:
+        """Returns the index of `source`."""
         return self.indexes[source]
 
     def window(self, source: int, row: int) -> dict[str, Tensor]:
+        """Returns the tensors of the window in that `row` of `source`."""
         return safetensors.torch.load(self.fetcher.read(self.indexes[source].span("windows", row)))
 
     def text(self, source: int, number: int) -> Tensor:
+        """Returns the unpadded embedding of instruction `number` of `source`."""
         return safetensors.torch.load(self.fetcher.read(self.indexes[source].span("text", number)))["embedding"]
 
     def label(self, source: int, row: int, kind: Kind = "windows") -> dict[str, Any]:
-        """The window's KEY.json, which follows it in the tar."""
+        """Returns the KEY.json of that `row` of `source`, which follows its safetensors in the tar."""
         path, offset, size, _ = self.indexes[source].span(kind, row)
         offset += size + -size % tarfile.BLOCKSIZE
-        header = tarfile.TarInfo.frombuf(
-            self.fetcher.read(ByteRange(path, offset, tarfile.BLOCKSIZE, None)), "ascii", "strict"
-        )
+        header_bytes = self.fetcher.read(ByteRange(path, offset, tarfile.BLOCKSIZE, None))
+        header = tarfile.TarInfo.frombuf(header_bytes, "ascii", "strict")
         return dict(json.loads(self.fetcher.read(ByteRange(path, offset + tarfile.BLOCKSIZE, header.size, None))))

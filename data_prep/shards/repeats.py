@@ -15,7 +15,7 @@ from wamkit.data_prep.shards.layout import StoredSource
 from wamkit.data_prep.shards.reader import SourceIndex
 
 SAME_LATENTS = 0.02  # relative; another GPU or batch size changes a latent's last bits
-MOST_COMPARED = 4  # earlier episodes with the same rows, which a simulator may have rendered in many scenes
+MAX_COMPARED = 4  # earlier episodes with the same rows, which a simulator may have rendered in many scenes
 
 
 class _Episode(NamedTuple):
@@ -31,8 +31,14 @@ class _Episode(NamedTuple):
         first = int(self.table.first_windows[self.row])
         return slice(first, first + int(self.table.episodes["windows"][self.row]))
 
+    @property
+    def frames(self) -> np.ndarray:
+        return self.table.windows["frame"][self.window_rows]
+
 
 class Repeat(NamedTuple):
+    """An episode that repeats another, and where that other one is."""
+
     number: int
     name: str
     first_source: StoredSource
@@ -40,7 +46,7 @@ class Repeat(NamedTuple):
 
 
 def find_repeats(url: str, earlier: Sequence[StoredSource], new: StoredSource) -> list[Repeat]:
-    """The episodes of `new` that have the rows and pictures of one before them, there or in an `earlier` source."""
+    """Returns the episodes of `new` whose actions and pictures are already in it, or in an `earlier` source."""
     seen: dict[Hashable, list[_Episode]] = defaultdict(list)
     repeats = []
     with closing(Fetcher(url, LoaderSettings(workers=0))) as fetcher:
@@ -48,19 +54,22 @@ def find_repeats(url: str, earlier: Sequence[StoredSource], new: StoredSource) -
             if stored.source.action_dim != new.source.action_dim:
                 continue
             index = SourceIndex(fetcher, stored)
-            for episode in (_Episode(index, row) for row in range(stored.episodes)):
+            for row in range(stored.episodes):
+                episode = _Episode(index, row)
                 keys = list(_keys(episode))
-                alike = (other for key in keys for other in seen[key][:MOST_COMPARED] if stored is new)
-                if first := next((other for other in alike if _same_windows(fetcher, episode, other)), None):
-                    number = int(index.episodes["number"][episode.row])
-                    repeats.append(Repeat(number, episode.name, first.table.stored, first.name))
+                if stored is new:
+                    candidates = [other for key in keys for other in seen[key][:MAX_COMPARED]]
+                    first = next((other for other in candidates if _same_windows(fetcher, episode, other)), None)
+                    if first:
+                        number = int(index.episodes["number"][row])
+                        repeats.append(Repeat(number, episode.name, first.table.stored, first.name))
                 for key in keys:
                     seen[key].append(episode)
     return repeats
 
 
 def _keys(episode: _Episode) -> Iterator[Hashable]:
-    """A copy shares at least one of these, and few other episodes do."""
+    """Yields keys such that a copy of `episode` shares at least one, and few other episodes do."""
     record = episode.table.episodes[episode.row]
     frames = int(record["frames"])
     if episode.table.source.action_dim:
@@ -72,19 +81,19 @@ def _keys(episode: _Episode) -> Iterator[Hashable]:
 
 
 def _same_windows(fetcher: Fetcher, a: _Episode, b: _Episode) -> bool:
-    """In the first, middle and last of the windows that both have, whose strides may differ."""
-    a_frames, b_frames = (episode.table.windows["frame"][episode.window_rows] for episode in (a, b))
-    common, *positions = np.intersect1d(a_frames, b_frames, return_indices=True)
+    """Compares the first, middle and last of the windows that both episodes have. Their strides may differ."""
+    common, a_positions, b_positions = np.intersect1d(a.frames, b.frames, return_indices=True)
     for pick in {0, len(common) // 2, len(common) - 1}:
-        spans = [
-            e.table.span("windows", e.window_rows.start + at[pick]) for e, at in zip((a, b), positions, strict=True)
-        ]
-        if spans[0].crc == spans[1].crc:
+        a_span = a.table.span("windows", a.window_rows.start + a_positions[pick])
+        b_span = b.table.span("windows", b.window_rows.start + b_positions[pick])
+        if a_span.crc == b_span.crc:
             continue
-        one, other = (safetensors.torch.load(fetcher.read(span)) for span in spans)
+        one = safetensors.torch.load(fetcher.read(a_span))
+        other = safetensors.torch.load(fetcher.read(b_span))
         if "actions" in one and not one["actions"].equal(other["actions"]):
             return False
-        first, second = one["latents"].float(), other["latents"].float()
+        first = one["latents"].float()
+        second = other["latents"].float()
         if (first - second).norm() > SAME_LATENTS * first.norm():
             return False
     return True

@@ -17,7 +17,7 @@ UNFINISHED = "unfinished"
 
 
 class _NamingFile(io.FileIO):
-    """Python's error for a full disk does not say which file it was writing."""
+    """A file whose write errors name it, which Python's error for a full disk does not."""
 
     def write(self, data: Any) -> int:
         with storage_errors("write", str(self.name)):
@@ -25,11 +25,18 @@ class _NamingFile(io.FileIO):
 
 
 class StagingArea:
-    """A private local folder. For local shards it lies inside them, so that publishing is a rename."""
+    """A private local folder in which files are written before they are published.
+
+    For local shards it lies inside them, so that publishing is a rename.
+
+    Args:
+        url: The shard set.
+        owner: A source's key or another label, by which `clear_stages` finds the folder after a kill.
+    """
 
     def __init__(self, url: str, owner: str) -> None:
         self.url = url
-        parent, prefix = _place(url, owner)
+        parent, prefix = _stage_location(url, owner)
 
         def make() -> Path:
             parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +45,7 @@ class StagingArea:
         self.folder = with_retries("write in", str(parent), make)
 
     def create(self, name: str) -> io.BufferedWriter:
-        """A new staged file, open for writing."""
+        """Returns the new staged file `name`, open for writing."""
         path = str(self.folder / name)
         return io.BufferedWriter(with_retries("write", path, lambda: _NamingFile(path, "w")), 1 << 20)
 
@@ -54,10 +61,13 @@ class StagingArea:
             ) from None
 
     def publish_manifest(self, path: str, kind: str, content: dict[str, Any], exclusive: bool = False) -> None:
+        """Writes `content` as a manifest of that `kind`, and publishes it at `path`."""
         storage.write_manifest(str(self.folder / "manifest"), kind, FORMAT_VERSION, content)
         self.publish("manifest", path, exclusive)
 
     def checksum(self, name: str) -> Checksum:
+        """Returns the checksum of the staged file `name`."""
+
         def read(_: object, path: str) -> Checksum:
             crc = 0
             with Path(path).open("rb") as file:
@@ -68,20 +78,21 @@ class StagingArea:
         return storage.call("read", str(self.folder / name), read)
 
     def close(self) -> None:
+        """Removes the folder, with any file that was not published."""
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def _place(url: str, owner: str) -> tuple[Path, str]:
-    """The folder that holds an owner's stages, and the start of their names."""
+def _stage_location(url: str, owner: str) -> tuple[Path, str]:
+    """Returns the folder that holds the staging areas of `owner`, and the start of their names."""
     if storage.is_local(url):
         return Path(storage.absolute(url), UNFINISHED), f"wamkit-{owner}-"
     return Path(tempfile.gettempdir()), f"wamkit-{digest(storage.absolute(url))}-{owner}-"
 
 
 def clear_stages(url: str, owners: list[str]) -> None:
-    """Removes what killed processes of these owners left. Another source may be being prepared beside us."""
+    """Removes the staging areas that killed processes of `owners` left. Others may still be in use."""
     for owner in owners:
-        parent, prefix = _place(url, owner)
+        parent, prefix = _stage_location(url, owner)
         for name in storage.list_names(str(parent)):
             if name.startswith(prefix):
                 shutil.rmtree(parent / name, ignore_errors=True)

@@ -17,21 +17,19 @@ TARS_AT_ONCE = 4
 
 
 def find_damage(shards: ShardSet) -> list[str]:
-    """A line for each file that is damaged or missing."""
+    """Reads all of `shards`, and returns a line for each file that is damaged or missing."""
     damage = []
     checks: list[Callable[[], None]] = []
     for index in shards.indexes:
-        files = [
-            partial(shards.fetcher.check, index_path(index.key, name), file)
-            for name, file in index.stored.index.items()
-        ]
-        if broken := list(filter(None, map(_attempt, files))):
-            damage += broken  # and its tars cannot be checked without it
+        files = {index_path(index.key, name): checksum for name, checksum in index.stored.index.items()}
+        errors = [_error_of(partial(shards.fetcher.check, path, checksum)) for path, checksum in files.items()]
+        if broken := list(filter(None, errors)):
+            damage += broken  # Its tars cannot be checked without the index.
         else:
             checks += _tar_checks(shards, index)
     pool = ThreadPoolExecutor(TARS_AT_ONCE)
     try:
-        results = tqdm(pool.map(_attempt, checks), "verifying", len(checks), leave=False, unit="tar", disable=None)
+        results = tqdm(pool.map(_error_of, checks), "verifying", len(checks), leave=False, unit="tar", disable=None)
         return damage + list(filter(None, results))
     finally:
         pool.shutdown(cancel_futures=True)
@@ -40,13 +38,13 @@ def find_damage(shards: ShardSet) -> list[str]:
 def _tar_checks(shards: ShardSet, index: SourceIndex) -> list[Callable[[], None]]:
     checks: list[Callable[[], None]] = []
     for kind in ROWS:
-        table, tars = index.table(kind), index.lists["tars"][kind]
+        table = index.table(kind)
+        tars = index.lists["tars"][kind]
         pieces = np.split(table, index.part_bounds(kind)[1:-1])
         for number, (tar, rows) in enumerate(zip(tars, pieces, strict=True)):
             if tar:
-                checks.append(
-                    partial(_check_tar, shards, tar_path(index.key, Part(kind, number)), Checksum(**tar), rows)
-                )
+                path = tar_path(index.key, Part(kind, number))
+                checks.append(partial(_check_tar, shards, path, Checksum(**tar), rows))
     return checks
 
 
@@ -57,7 +55,7 @@ def _check_tar(shards: ShardSet, path: str, checksum: Checksum, rows: np.ndarray
             raise UserError(f"{storage.join(shards.url, path)} is damaged: the record at byte {offset} is wrong")
 
 
-def _attempt(check: Callable[[], None]) -> str | None:
+def _error_of(check: Callable[[], None]) -> str | None:
     try:
         check()
     except UserError as error:

@@ -23,40 +23,48 @@ from wamkit.data_prep.shards.layout import (
 from wamkit.data_prep.shards.staging import StagingArea, clear_stages
 from wamkit.data_prep.shards.writer import missing_parts
 
-FROM_SOURCES = {"action_dim", "state_dim", "action_names", "state_names"}  # of `Inputs`; a later source may fill them
+# A later source may fill in these fields of `Inputs`.
+FROM_SOURCES = {"action_dim", "state_dim", "action_names", "state_names"}
 
 Review = Callable[[StagingArea, Sequence[StoredSource], StoredSource], StoredSource]
 
 
 def check_claim(url: str, settings: dict[str, Any]) -> None:
-    """Refuses an output that was begun with other settings, or by something else. It writes nothing."""
+    """Refuses an output `url` that was begun with other `settings`, or by another program. It writes nothing."""
     names = set(storage.list_names(url))
     # Until something is encoded, a first attempt with wrong settings binds no one.
     if taken := names & {MANIFEST, "index", "parts", "shards", "text", "versions"}:
         if SETTINGS not in names:
             raise UserError(
-                f"{url} holds {format_list(sorted(taken))} that `wam prepare` did not make; use another folder for the shards"
+                f"{url} holds {format_list(sorted(taken))} that `wam prepare` did not make; "
+                "use another folder for the shards"
             )
-        _refuse_changes(url, _claimed(url), json.loads(json.dumps(settings)))
+        _refuse_changes(url, _claimed_settings(url), json.loads(json.dumps(settings)))
     elif SETTINGS in names:
-        _claimed(url)  # refuses a file of that name that is the user's own
+        _claimed_settings(url)  # refuses a file of that name that is the user's own
 
 
 def claim(url: str, settings: dict[str, Any]) -> None:
-    """Records the settings that all of an output's sources share."""
+    """Records at `url` the `settings` that all of its sources share."""
     check_claim(url, settings)
-    there, wanted = storage.exists(storage.join(url, SETTINGS)), json.loads(json.dumps(settings))
-    if not there or _claimed(url) != wanted:
+    exists = storage.exists(storage.join(url, SETTINGS))
+    wanted = json.loads(json.dumps(settings))
+    if not exists or _claimed_settings(url) != wanted:
         # The jobs of an array all get here at once, with the same settings.
         with closing(StagingArea(url, "settings")) as stage, suppress(UserError):
-            stage.publish_manifest(SETTINGS, "settings", {"settings": settings}, not there)
-        _refuse_changes(url, _claimed(url), wanted)
+            stage.publish_manifest(SETTINGS, "settings", {"settings": settings}, not exists)
+        _refuse_changes(url, _claimed_settings(url), wanted)
 
 
 def commit(url: str, inputs: Inputs, sources: Sequence[Source], review: Review | None = None) -> ShardManifest:
-    """Adds the sources that are new, whose parts must all be finished. Run again, it changes nothing.
+    """Adds sources to a shard set as a new version, and returns the manifest. A second call changes nothing.
 
-    `review` is given the stage, the sources before each new one, and that one. It may refuse it, or amend it.
+    Args:
+        url: The shard set.
+        inputs: The model inputs that the sources hold.
+        sources: The sources. Those that are new must have all their parts finished.
+        review: It is called for each new source with the staging area, the sources before it, and its entry. It
+            returns the entry to store, or raises to refuse it.
     """
     with closing(StagingArea(url, sources[-1].key if sources else "commit")) as stage:
         before = newest(url)
@@ -65,34 +73,36 @@ def commit(url: str, inputs: Inputs, sources: Sequence[Source], review: Review |
             if missing := missing_parts(url, source):
                 raise UserError(f"{len(missing)} parts of {source.name} are not finished; run `wam prepare` again")
         gathered = [gather(stage, source) for source in new]
-        # Read again: gathering takes a while, and another job may have added its own source meanwhile.
+        # It is read again, because gathering takes a while, and another job may have added its own source meanwhile.
         manifest = newest(url)
         if added := [entry for entry in gathered if not is_in(manifest, url, entry.source)]:
-            inputs = _widen(url, manifest.inputs, inputs) if manifest else inputs
+            inputs = _merge_inputs(url, manifest.inputs, inputs) if manifest else inputs
             entries = list(manifest.sources if manifest else ())
             for entry in added:
                 entries.append(review(stage, entries, entry) if review else entry)
             version = manifest.version + 1 if manifest else 1
-            manifest = ShardManifest(version=version, inputs=inputs, settings=_claimed(url), sources=tuple(entries))
+            manifest = ShardManifest(
+                version=version, inputs=inputs, settings=_claimed_settings(url), sources=tuple(entries)
+            )
             stage.publish_manifest(version_path(version), "shards", manifest.model_dump(), exclusive=True)
         assert manifest is not None, "there is no source to commit"
-        # Looked at again after each write, or a slower job could leave its older version there.
-        while (last := newest(url)) and last != latest(url):
-            stage.publish_manifest(MANIFEST, "shards", last.model_dump())
+        _update_latest(stage)
     clear_stages(url, ["settings", "commit", *(source.key for source in sources)])
     return manifest
 
 
 def newest(url: str) -> ShardManifest | None:
-    """Not manifest.json, which a job killed just before its last write has left one version behind."""
+    """Returns the highest version at `url`, or None. A killed job may have left manifest.json one version behind."""
     names = [name.removesuffix(".json") for name in storage.list_names(storage.join(url, "versions"))]
     versions = [int(name) for name in names if name.isdigit()]
     return read_version(url, max(versions)) if versions else None
 
 
 def is_in(manifest: ShardManifest | None, url: str, source: Source) -> bool:
-    """Refuses a source whose name another one has taken."""
-    for stored in manifest.sources if manifest else ():
+    """Returns whether the `manifest` of `url` holds `source`, and refuses a source whose name another has taken."""
+    if manifest is None:
+        return False
+    for stored in manifest.sources:
         if stored.source.name == source.name:
             contents = {each.details.get("content") for each in (stored.source, source)}
             if stored.source.fingerprint != source.fingerprint or len(contents) > 1:
@@ -104,12 +114,21 @@ def is_in(manifest: ShardManifest | None, url: str, source: Source) -> bool:
     return False
 
 
-def _claimed(url: str) -> dict[str, Any]:
+def _update_latest(stage: StagingArea) -> None:
+    """Makes manifest.json a copy of the newest version."""
+    # It is compared again after each write, or a slower job could leave its older version there.
+    manifest = newest(stage.url)
+    while manifest and manifest != latest(stage.url):
+        stage.publish_manifest(MANIFEST, "shards", manifest.model_dump())
+        manifest = newest(stage.url)
+
+
+def _claimed_settings(url: str) -> dict[str, Any]:
     return dict(storage.read_manifest(storage.join(url, SETTINGS), "settings", FORMAT_VERSION)["settings"])
 
 
-def _widen(url: str, old: Inputs, new: Inputs) -> Inputs:
-    """Demos may follow video, and video demos: a size of 0, or no names, gives way to the other."""
+def _merge_inputs(url: str, old: Inputs, new: Inputs) -> Inputs:
+    """Returns the inputs of both. Demos and video may come in any order, so an empty size or name gives way."""
     old = old.model_copy(update={name: getattr(old, name) or getattr(new, name) for name in FROM_SOURCES})
     new = new.model_copy(update={name: getattr(new, name) or getattr(old, name) for name in FROM_SOURCES})
     _refuse_changes(url, old.model_dump(), new.model_dump())

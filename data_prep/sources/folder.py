@@ -14,27 +14,39 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.system import storage
 from wamkit.configs.system.retry import with_retries
 
-# Up to this size local files are known by their content, and beyond it by size and time of change.
+# A local source up to this size is recognised by its content, and a larger one by sizes and modification times.
 HASHED_BYTES = 256 << 20
 SAMPLED_BYTES = 1 << 20
 REMOTE_BLOCK = 4 << 20
-_LFS_POINTER, _LFS_SIZES = b"version https://git-lfs", range(126, 142)
+_LFS_POINTER = b"version https://git-lfs"
+_LFS_SIZES = range(126, 142)  # in bytes, of a pointer file
 
 
-class File(NamedTuple):
+class FileInfo(NamedTuple):
+    """What a listing says about one file."""
+
     size: int
-    version: str  # the time of change or the store's tag
+    version: str  # the modification time or the store's tag
 
 
 @dataclass(frozen=True)
 class SourceFolder:
+    """The files of a source, on disk or in an object store. A reader opens all of its files through this.
+
+    Attributes:
+        url: The folder's absolute path or URL.
+        files: Every file at any depth, by its path below `url`. Hidden files are left out.
+    """
+
     url: str
-    files: dict[str, File]  # by path below `url`
+    files: dict[str, FileInfo]
 
     def locate(self, path: str) -> str:
+        """Returns the full URL of `path`."""
         return storage.join(self.url, path)
 
     def only(self, keep: Callable[[str], object]) -> "SourceFolder":
+        """Returns the same folder with only the files for whose path `keep` returns a true value."""
         return SourceFolder(self.url, {path: file for path, file in self.files.items() if keep(path)})
 
     def split(self, roots: Iterable[str]) -> list["SourceFolder"]:
@@ -52,11 +64,12 @@ class SourceFolder:
         return list(parts.values())
 
     def open(self, path: str) -> IO[bytes]:
+        """Opens the listed file `path` for reading bytes. The file is seekable, also when it is remote."""
         if path not in self.files:
             raise FileNotFoundError(f"{self.locate(path)} does not exist")
-        if self.files[path].size in _LFS_SIZES and storage.read_bytes(self.locate(path)).startswith(_LFS_POINTER):
-            raise UserError(f"{self.locate(path)} is only a Git LFS pointer; run `git lfs pull` in its repository")
         url = self.locate(path)
+        if self.files[path].size in _LFS_SIZES and storage.read_bytes(url).startswith(_LFS_POINTER):
+            raise UserError(f"{url} is only a Git LFS pointer; run `git lfs pull` in its repository")
         if storage.is_local(url):
             return with_retries("read", url, lambda: Path(url).open("rb"))
         # Video and HDF5 jump between an index and the data, so a few blocks are kept.
@@ -64,6 +77,8 @@ class SourceFolder:
         return cast(IO[bytes], storage.RemoteFile(url, self.files[path].size, **caching))
 
     def read_bytes(self, path: str, start: int = 0, size: int = -1) -> bytes:
+        """Returns `size` bytes of the file `path` from byte `start`. By default it returns them all."""
+
         def read() -> bytes:
             with self.open(path) as file:
                 file.seek(start)
@@ -72,21 +87,24 @@ class SourceFolder:
         return with_retries("read", self.locate(path), read)
 
     def read_text(self, path: str) -> str:
+        """Returns the content of the UTF-8 file `path`."""
         try:
             return self.read_bytes(path).decode("utf-8-sig")
         except UnicodeDecodeError:
             raise UserError(f"{self.locate(path)} is not UTF-8 text; save it as UTF-8") from None
 
     def read_json(self, path: str) -> dict[str, Any]:
+        """Returns the JSON object in the file `path`."""
         return _parse_object(self.read_text(path), self.locate(path))
 
     def read_json_lines(self, path: str) -> Iterator[dict[str, Any]]:
+        """Yields the JSON object on each line of the file `path`."""
         for number, line in enumerate(self.read_text(path).split("\n"), 1):
             if line.strip():
                 yield _parse_object(line, f"{self.locate(path)}, line {number},")
 
     def stamps(self) -> dict[str, str]:
-        """For each file, a word that changes when the file does."""
+        """Returns a string for each file, which changes when the file does."""
         stamps = {path: f"{file.size} {file.version}" for path, file in self.files.items()}
         if not storage.is_local(self.url):
             return stamps
@@ -97,8 +115,9 @@ class SourceFolder:
             stamps[path] += hashlib.sha256(sample).hexdigest()[:16]
             return stamps
         stamps = dict.fromkeys(self.files, "empty")
-        for path in (path for path, file in self.files.items() if file.size):
-            stamps[path] = storage.call("read", self.locate(path), _hash_file)
+        for path, file in self.files.items():
+            if file.size:
+                stamps[path] = storage.call("read", self.locate(path), _hash_file)
         return stamps
 
 
@@ -107,66 +126,71 @@ def _hash_file(_: object, path: str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def _parse_object(text: str, origin: str) -> dict[str, Any]:
+def _parse_object(text: str, location: str) -> dict[str, Any]:
     try:
         content = json.loads(text)
     except ValueError as error:
-        raise UserError(f"{origin} is not valid JSON: {error}") from None
+        raise UserError(f"{location} is not valid JSON: {error}") from None
     except RecursionError:
-        raise UserError(f"{origin} is nested too deeply to be a dataset's metadata") from None
+        raise UserError(f"{location} is nested too deeply to be a dataset's metadata") from None
     if not isinstance(content, dict):
-        raise UserError(f"{origin} should be a JSON object")
+        raise UserError(f"{location} should be a JSON object")
     return content
 
 
 def list_folder(url: str) -> SourceFolder:
-    """All files under `url` but hidden ones. If it is one file, its folder with that file and its `.txt`."""
+    """Lists the files below `url`. If `url` is one file, the result has only it and its `.txt` caption."""
     if not storage.exists(url):
         raise UserError(f"{url} does not exist")
     url = storage.absolute(url)
     if storage.is_file(url):
-        infos = {path: storage.info(path) for path in (url, url.rpartition(".")[0] + ".txt")}
-        files = {
-            path.rpartition("/")[2]: _file(info) for path, info in infos.items() if info and info["type"] == "file"
-        }
-        return SourceFolder(url.rpartition("/")[0], files)
+        return _list_one_file(url)
     if storage.is_local(url):
         return SourceFolder(url, with_retries("list", url, lambda: dict(_walk(Path(url), "", ()))))
-    found = storage.find(url)
-    return SourceFolder(
-        url, {path: _file(info) for path, info in found.items() if not any(map(_is_junk, path.split("/")))}
-    )
+    files = {path: _file_info(info) for path, info in storage.find(url).items()}
+    return SourceFolder(url, files).only(lambda path: not any(map(_is_hidden, path.split("/"))))
 
 
-def _file(info: dict[str, Any]) -> File:
+def _list_one_file(url: str) -> SourceFolder:
+    caption = url.rpartition(".")[0] + ".txt"
+    files = {}
+    for path in (url, caption):
+        info = storage.info(path)
+        if info and info["type"] == "file":
+            files[path.rpartition("/")[2]] = _file_info(info)
+    return SourceFolder(url.rpartition("/")[0], files)
+
+
+def _file_info(info: dict[str, Any]) -> FileInfo:
     tag = next((info[key] for key in ("ETag", "etag", "blob_id") if info.get(key)), None)
-    return File(info["size"], str(tag or info.get("mtime", "")).partition(".")[0])
+    return FileInfo(info["size"], str(tag or info.get("mtime", "")).partition(".")[0])
 
 
-def _is_junk(name: str) -> bool:
+def _is_hidden(name: str) -> bool:
     return not name or name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
-def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[str, File]]:
-    """Follows links, as fsspec does not: datasets are often linked together, and the Hub cache is all links."""
-    if (real := folder.resolve()) in above:
+def _walk(folder: Path, prefix: str, ancestors: tuple[Path, ...]) -> Iterator[tuple[str, FileInfo]]:
+    """Yields the files below `folder`. Unlike fsspec it follows links, of which the Hub cache is made."""
+    real_path = folder.resolve()
+    if real_path in ancestors:
         return
     for entry in list(os.scandir(folder)):
-        if _is_junk(entry.name):
+        if _is_hidden(entry.name):
             continue
         if entry.is_dir():
-            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", (*above, real))
+            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", (*ancestors, real_path))
         elif entry.is_file():
-            yield prefix + entry.name, File(entry.stat().st_size, str(int(entry.stat().st_mtime)))
+            yield prefix + entry.name, FileInfo(entry.stat().st_size, str(int(entry.stat().st_mtime)))
         else:
-            yield prefix + entry.name, File(0, "a dead link")
+            yield prefix + entry.name, FileInfo(0, "a dead link")
 
 
 def last_names(url: str, count: int) -> list[str]:
-    """The end of a path, without bucket or host: names taken from it are published with a model."""
+    """Returns the last `count` names in `url`. Never the bucket or host, since models publish these names."""
     return [name for name in re.sub(r"^\w+://[^/]*", "", url).split("/") if name][-count:]
 
 
 def natural_key(name: str) -> list[Any]:
-    """A sort key that puts `episode_2` before `episode_10`."""
+    """Returns a sort key for `name` that puts `episode_2` before `episode_10`."""
     return [(int(piece) if index % 2 else 0, piece) for index, piece in enumerate(re.split(r"(\d+)", name))]

@@ -7,7 +7,8 @@ from wamkit.configs.errors import format_list
 from wamkit.data_prep.sources.folder import SourceFolder
 
 CONVERT = "convert the demos to LeRobot v2 or v3"
-SNIFFED_FILES, SNIFFED_BYTES = 32, 1 << 16
+SNIFFED_FILES = 32
+SNIFFED_BYTES = 1 << 16
 
 # The first that matches names the data.
 _FORMATS = {
@@ -33,7 +34,7 @@ _ARCHIVE = re.compile(r"\.(tar|tgz|zip|7z)(\.|$)", re.IGNORECASE)
 
 
 def name_format(paths: Iterable[str]) -> str | None:
-    """What kind of unread data is among the files, with examples."""
+    """Returns the name of an unsupported format among `paths`, with example files, or None if there is none."""
     paths = sorted(paths)
     for name, pattern in _FORMATS.items():
         if found := list(filter(re.compile(pattern, re.IGNORECASE).search, paths)):
@@ -42,20 +43,25 @@ def name_format(paths: Iterable[str]) -> str | None:
 
 
 def find_actions(folder: SourceFolder) -> str | None:
-    """The same for files that lie beside clips. Text counts only where it looks like a table of a robot's values."""
+    """Describes the files of `folder` that may hold actions, or returns None if there are none.
+
+    A text file counts only if it looks like a table of a robot's values.
+    """
     tables = sorted(path for path, file in folder.files.items() if file.size and _TEXT_TABLE.search(path))
-    # One of each naming pattern, since every clip may have its own.
-    kinds = {re.sub(r"\d+", "", path.rpartition("/")[2]): path for path in tables}
+    # Only one file of each naming pattern is read, since every clip may have its own.
+    by_pattern = {re.sub(r"\d+", "", path.rpartition("/")[2]): path for path in tables}
     found = []
-    for path in list(kinds.values())[:SNIFFED_FILES]:
+    for path in list(by_pattern.values())[:SNIFFED_FILES]:
         lines = folder.read_bytes(path, size=SNIFFED_BYTES).decode("utf-8-sig", "replace").splitlines()
         if _ROBOT_TABLE.search("\n".join(line[:2000] for line in lines)):
             found.append(path)
-    return name_format(folder.files) or (f"tables of numbers: {format_list(found, 3)}" if found else None)
+    if description := name_format(folder.files):
+        return description
+    return f"tables of numbers: {format_list(found, 3)}" if found else None
 
 
 def explain_no_source(folder: SourceFolder) -> str:
-    """The end of the message about a folder in which no reader finds anything."""
+    """Returns the end of the error about a `folder` in which no reader finds a dataset."""
     if any(re.search(r"(^|/)parts/[0-9a-f]{16}/|(^|/)index/[0-9a-f]{16}/", path) for path in folder.files):
         return (
             ", but shards that `wam prepare` made. A run reads one shard set, as data.shards; to combine several, "

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import h5py
 import numpy as np
+from typing_extensions import override
 
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import SourceSettings
@@ -30,14 +31,15 @@ from wamkit.data_prep.sources.pictures import decode_image, to_rgb
 
 log = logging.getLogger(__name__)
 
-_TRUE_COLOURS = b"\xff\xfe\x00\x0aXPL-RGB1"  # a JPEG comment, by which later RoboTwin says that it exchanged nothing
+# Later versions of RoboTwin write this JPEG comment to say that red and blue are not exchanged.
+_TRUE_COLOURS = b"\xff\xfe\x00\x0aXPL-RGB1"
 
 
-def is_hdf5(path: str) -> bool:
+def _is_hdf5(path: str) -> bool:
     return path.lower().endswith((".hdf5", ".h5"))
 
 
-class DemoEntry(NamedTuple):
+class _DemoEntry(NamedTuple):
     path: str
     demo: Demo | None
     lengths: dict[str, int]  # of its cameras and chosen columns
@@ -45,26 +47,31 @@ class DemoEntry(NamedTuple):
 
 
 class Hdf5Reader(SourceReader):
+    """Reads HDF5 demos. The first demo decides the layout and the columns, and the others must match it."""
+
     @classmethod
+    @override
     def find_datasets(cls, folder: SourceFolder) -> list[SourceFolder]:
-        parents = {posixpath.dirname(path) for path in folder.files if is_hdf5(path)}
+        parents = {posixpath.dirname(path) for path in folder.files if _is_hdf5(path)}
         # RoboTwin keeps `data` beside `instructions`.
         return folder.split(re.sub(r"(^|/)data$", "", parent) for parent in parents)
 
     @classmethod
+    @override
     def files_to_read(cls, dataset: SourceFolder) -> SourceFolder:
-        return dataset.only(lambda path: is_hdf5(path) or path.startswith("instructions/"))
+        return dataset.only(lambda path: _is_hdf5(path) or path.startswith("instructions/"))
 
     def __init__(self, folder: SourceFolder, settings: SourceSettings) -> None:
         super().__init__(folder, settings)
         self.format = ""
-        self.entries: list[DemoEntry] = []
-        for path in sorted(filter(is_hdf5, folder.files), key=natural_key):
+        self.entries: list[_DemoEntry] = []
+        for path in sorted(filter(_is_hdf5, folder.files), key=natural_key):
             try:
                 with self._open(path) as file:
-                    self.entries += [self._entry(path, *found) for found in find_demos(folder, path, file, _list(file))]
+                    found = find_demos(folder, path, file, _list_datasets(file))
+                    self.entries += [self._entry(path, demo, datasets) for demo, datasets in found]
             except BrokenEpisode as error:
-                self.entries.append(DemoEntry(path, None, {}, str(error)))
+                self.entries.append(_DemoEntry(path, None, {}, str(error)))
         demos = [entry.demo for entry in self.entries if entry.demo]
         if not demos:
             raise UserError(f"{folder.url}: {format_list([entry.problem for entry in self.entries], 3)}")
@@ -80,14 +87,14 @@ class Hdf5Reader(SourceReader):
         with self.folder.open(path) as raw, damage, h5py.File(raw) as file:
             yield file
 
-    def _entry(self, path: str, demo: Demo, datasets: Datasets) -> DemoEntry:
+    def _entry(self, path: str, demo: Demo, datasets: Datasets) -> _DemoEntry:
         if not self.format:
             self._choose_columns(demo, datasets)
         if demo.format != self.format:
             raise UserError(f"{self.folder.url} mixes {self.format} and {demo.format} files; give each its own folder")
         names = [*demo.cameras.values(), *self.action, *self.state]
         lengths = {name: len(datasets[name]) for name in names if name in datasets and datasets[name].ndim}
-        return DemoEntry(path, demo, lengths)
+        return _DemoEntry(path, demo, lengths)
 
     def _choose_columns(self, demo: Demo, datasets: Datasets) -> None:
         self.format = demo.format
@@ -98,13 +105,15 @@ class Hdf5Reader(SourceReader):
         sizes = {name: math.prod(data.shape[1:]) for name, data in numeric.items() if name not in demo.cameras.values()}
         self.action = choose_columns("action", self.settings.action, demo.action, sizes, self.folder.url)
         self.state = choose_columns("state", self.settings.state, demo.state, sizes, self.folder.url)
-        self.action_dim, self.state_dim = (sum(sizes[name] for name in part) for part in (self.action, self.state))
+        self.action_dim = sum(sizes[name] for name in self.action)
+        self.state_dim = sum(sizes[name] for name in self.state)
         if "base_action" in sizes and self.settings.action is None:
             log.warning("%s: the base is left out; prepare.action=action,base_action takes it in", self.folder.url)
 
     def _wordings(self, demo: Demo) -> tuple[str, ...]:
         return demo.instructions or (self.settings.instruction or "",)
 
+    @override
     def episodes(self, cameras: Sequence[str], fps: float) -> list[SourceEpisode]:
         if self.without_instruction and self.settings.instruction is None:
             raise UserError(
@@ -128,40 +137,46 @@ class Hdf5Reader(SourceReader):
         name = f"{path}/{posixpath.basename(demo.group)}" if demo.group else path
         return SourceEpisode(number, name, max(0, length - demo.action_is_next_row), (path,), problem)
 
+    @override
     def rows(self, episode: SourceEpisode) -> EpisodeRows:
         path, demo, *_ = self.entries[episode.number]
         assert demo is not None
-        first, length = int(demo.action_is_next_row), episode.length
+        first_action_row = int(demo.action_is_next_row)
+        length = episode.length
         with self._open(path) as file:
             group = file[demo.group or "/"]
-            actions = join_columns({name: group[name][first:] for name in self.action}, length)
+            actions = join_columns({name: group[name][first_action_row:] for name in self.action}, length)
             states = join_columns({name: group[name][:length] for name in self.state}, length)
         if actions is not None and self.options.get("convert_gripper"):
-            # From the simulator's −1 for open and 1 for closed to the 1 and 0 of the published datasets and models.
+            # The simulator has −1 for open and 1 for closed. The published datasets and models have 1 and 0.
             actions[:, -1] = (1 - actions[:, -1]) / 2
         wordings = self._wordings(demo)
-        # By window, not by frame, or a stride could always meet the same few.
+        # The wording changes with each window. If it changed with each frame, a stride could skip most of them.
         instructions = [wordings[frame // self.settings.stride % len(wordings)] for frame in range(length)]
         return EpisodeRows(demo.task or wordings[0], instructions, actions, states)
 
+    @override
     def frames(self, camera: str, request: FrameRequest) -> Frames:
-        episode, wanted = request.episode, request.wanted
+        episode = request.episode
+        wanted = request.wanted
         path, demo, *_ = self.entries[episode.number]
         assert demo is not None
         with self._open(path) as file:
             dataset = file[demo.group or "/"][demo.cameras[camera]]
-            for image in _read_raw(dataset, wanted) if is_raw_image(dataset) else _read_compressed(dataset, wanted):
+            read = _read_raw if is_raw_image(dataset) else _read_compressed
+            for image in read(dataset, wanted):
                 yield {"half": image[::-1, ::-1], "mirror": image[:, ::-1], None: image}[demo.turn]
 
 
 def _read_raw(dataset: h5py.Dataset, wanted: Sequence[int]) -> Frames:
     # A chunk may span many frames, and would be unpacked again for each of them.
-    size = dataset.chunks[0] if dataset.chunks else 1
-    start, block = -1, dataset[:0]
+    chunk_frames = dataset.chunks[0] if dataset.chunks else 1
+    start = -1
+    block = dataset[:0]
     for frame in wanted:
-        if frame - frame % size != start:
-            start = frame - frame % size
-            block = dataset[start : start + size]
+        if frame - frame % chunk_frames != start:
+            start = frame - frame % chunk_frames
+            block = dataset[start : start + chunk_frames]
         yield to_rgb(block[frame - start])
 
 
@@ -169,13 +184,14 @@ def _read_compressed(dataset: h5py.Dataset, wanted: Sequence[int]) -> Frames:
     if dataset.ndim > 2:
         raise BrokenEpisode(f"{dataset.name} is {dataset.dtype} {dataset.shape}, neither uint8 pictures nor JPEG")
     for frame in wanted:
-        image = decode_image(data := bytes(dataset[frame]))
+        data = bytes(dataset[frame])
+        image = decode_image(data)
         # ALOHA and RoboTwin hand RGB to OpenCV, which takes it for BGR: their JPEGs have red and blue exchanged.
         yield image if _TRUE_COLOURS in data else np.take(image, [2, 1, 0], axis=2)
 
 
-def _list(file: h5py.File) -> Datasets:
-    """The datasets stored in the file itself. Links and storage that lead to other files are not followed."""
+def _list_datasets(file: h5py.File) -> Datasets:
+    """Returns the datasets stored in `file` itself. Links and storage that lead to other files are not followed."""
     datasets: Datasets = {}
 
     def visit(name: str, item: h5py.HLObject) -> None:

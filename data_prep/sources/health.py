@@ -1,5 +1,6 @@
 """Finds what a failing sensor leaves in an episode: values far from all others, and cameras that show nothing."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
@@ -11,19 +12,21 @@ from wamkit.data_prep.sources.base import SourceReader
 from wamkit.data_prep.sources.episodes import KINDS, BrokenEpisode, EpisodeRows, Frames, SourceEpisode, clear_tracebacks
 
 SAMPLED_EPISODES = 32
-LEAST_RANGE = 0.01  # so that a joint at rest is not measured against its own noise
-OUTLIER, GLITCH = 100, 1000  # empty gaps, in ranges of all nearer values: the first is named, the second is broken
-WIDE_RANGE = 1  # A value that usually moves this far has no such leaps, so a tenth of those gaps will do.
+MIN_SCALE = 0.01  # so that a joint at rest is not measured against its own noise
+# These are empty gaps, measured in the range of all nearer values. An outlier gets a note, and a glitch is broken.
+OUTLIER = 100
+GLITCH = 1000
+WIDE_RANGE = 1  # A value that usually moves this far makes no such leaps, so a tenth of those gaps is enough.
 BLACK = 16  # of 255
 CODEC_NOISE = 3
-LEAST_DEAD_FRAMES = 8
+MIN_DEAD_FRAMES = 8
 
 
 class Profile(Frozen):
-    """What is usual for a source's action or state, from a sample of its episodes."""
+    """The usual range of a source's action or state values, measured on a sample of its episodes."""
 
     names: tuple[str, ...] = ()
-    # Without the highest and lowest 1% of frames. Empty if no episode could be read.
+    # The range leaves out the highest and lowest 1% of frames. It is empty if no episode could be read.
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     # By position, the two levels of each value that only switches between them, as a gripper command does.
@@ -31,15 +34,17 @@ class Profile(Frozen):
 
 
 def spread_out(episodes: Sequence[SourceEpisode], count: int) -> list[SourceEpisode]:
-    """Up to `count` of the episodes that have no known problem, evenly spaced."""
+    """Returns up to `count` evenly spaced `episodes`, leaving out those with a known problem."""
     usable = [episode for episode in episodes if episode.length and not episode.problem]
-    return usable[:: max(1, -(-len(usable) // count))]
+    return usable[:: max(1, math.ceil(len(usable) / count))]
 
 
 def profile_values(reader: SourceReader, episodes: Sequence[SourceEpisode]) -> dict[str, Profile]:
-    """A profile of the `action` and one of the `state`."""
+    """Returns the profiles of the `action` and the `state`, from a sample of the `episodes` of `reader`."""
     sample = []
-    for episode in spread_out(episodes, SAMPLED_EPISODES) if reader.action_dim or reader.state_dim else ():
+    has_values = reader.action_dim or reader.state_dim
+    sampled_episodes = spread_out(episodes, SAMPLED_EPISODES) if has_values else []
+    for episode in sampled_episodes:
         try:
             sample.append(reader.checked_rows(episode))
         except BrokenEpisode as error:
@@ -60,20 +65,27 @@ def _profile(names: tuple[str, ...], sample: Iterable[np.ndarray | None]) -> Pro
 
 
 def check_values(rows: EpisodeRows, profiles: dict[str, Profile], trusted: bool) -> Iterator[str]:
-    """A note for each value with an outlier. A glitch, which would flatten the rest when normalised, is `BrokenEpisode`."""
+    """Yields a note for each value in `rows` that has an outlier, judged by `profiles`.
+
+    Raises:
+        BrokenEpisode: A value is so far out that normalising would flatten the rest, and the source is not `trusted`.
+    """
     for kind, profile in profiles.items():
-        if (values := rows.values(kind)) is None or not profile.low:
+        values = rows.values(kind)
+        if values is None or not profile.low:
             continue
-        low, high = np.array(profile.low), np.array(profile.high)
+        low = np.array(profile.low)
+        high = np.array(profile.high)
         # A value that is mostly constant, such as a gripper's, has no scale of its own.
-        scale = np.where(high - low < MIN_RANGE, max(1, (high - low).max()), np.maximum(high - low, LEAST_RANGE))
+        scale = np.where(high - low < MIN_RANGE, max(1, (high - low).max()), np.maximum(high - low, MIN_SCALE))
         distances = np.maximum(np.maximum(low - values, values - high), 0) / scale
         strictness = np.where(high - low >= WIDE_RANGE, 10, 1)
         for column in np.flatnonzero(strictness * distances.max(0) > OUTLIER).tolist():
             gap, frame = _widest_gap(distances[:, column])
             gap *= strictness[column]
+            label = profile.names[column] if profile.names else column
             note = (
-                f"{kind} {profile.names[column] if profile.names else column} is {values[frame, column]:g} at frame "
+                f"{kind} {label} is {values[frame, column]:g} at frame "
                 f"{frame}, far from its usual {low[column]:.3g} to {high[column]:.3g}"
             )
             if gap > GLITCH and not trusted:
@@ -86,28 +98,36 @@ def check_values(rows: EpisodeRows, profiles: dict[str, Profile], trusted: bool)
 
 
 def _widest_gap(distances: np.ndarray) -> tuple[float, int]:
-    """Its size, and the first frame beyond it. Real motion, however rare, passes through the values between."""
+    """Returns the widest empty gap and the first frame beyond it. Real motion, however rare, leaves no gap."""
     ordered = np.sort(distances)
     gaps = ordered / (1 + np.r_[0, ordered[:-1]])
     return gaps.max().item(), int(np.argmax(distances >= ordered[gaps.argmax()]))
 
 
 def watch_camera(frames: Frames, camera: str, numbers: Sequence[int], notes: list[str]) -> Frames:
-    """Passes on the frames with those `numbers`, and adds a note if half or more in a row are black or frozen."""
-    first: np.ndarray = np.empty(0)  # of the current run of like frames, which begins at `start`
-    start, longest = 0, (range(0), False)
+    """Yields the `frames` of `camera`, which have those frame `numbers`, and watches for a dead camera.
+
+    It appends to `notes` if half or more of the frames in a row are black or frozen.
+    """
+    first: np.ndarray = np.empty(0)  # the first image of the current run of similar frames, which begins at `start`
+    start = 0
+    longest = range(0)
+    longest_is_black = False
     with closing(frames):
         for index, frame in enumerate(frames):
             step = max(1, len(frame) // 32)
             pixels = frame[::step, ::step, :3].astype(np.int16)
-            if black := bool(pixels.max() <= BLACK):
+            black = bool(pixels.max() <= BLACK)
+            if black:
                 pixels[:] = 0
             if pixels.shape != first.shape or np.abs(pixels - first).max() > CODEC_NOISE:
-                first, start = pixels, index
-            if index + 1 - start > len(longest[0]):
-                longest = range(start, index + 1), black
+                first = pixels
+                start = index
+            if index + 1 - start > len(longest):
+                longest = range(start, index + 1)
+                longest_is_black = black
             yield frame
-    run, black = longest
-    if len(run) >= max(len(numbers) / 2, LEAST_DEAD_FRAMES) or (black and len(run) == len(numbers)):
-        fault = "is black" if black else "never changes"
-        notes.append(f"camera {camera} {fault} in frames {numbers[run[0]]} to {numbers[run[-1]]}")
+    is_long = len(longest) >= max(len(numbers) / 2, MIN_DEAD_FRAMES)
+    if is_long or (longest_is_black and len(longest) == len(numbers)):
+        fault = "is black" if longest_is_black else "never changes"
+        notes.append(f"camera {camera} {fault} in frames {numbers[longest[0]]} to {numbers[longest[-1]]}")

@@ -31,13 +31,18 @@ def choose_columns(
 
 
 def declared_names(declared: object) -> list[str]:
-    """A LeRobot feature's `names`: a list, lists by group (`{"motors": [...]}`), or positions by name."""
+    """Returns the value names that a LeRobot feature declares, or none if they are unusable.
+
+    `declared` may be a list, lists by group (`{"motors": [...]}`), or positions by name.
+    """
     if isinstance(declared, dict) and all(isinstance(position, int) for position in declared.values()):
         return sorted(declared, key=declared.__getitem__)
     groups = list(declared.values()) if isinstance(declared, dict) else declared
     if not isinstance(groups, list):
         return []
-    names = [name for group in groups for name in (group if isinstance(group, list) else [group])]
+    names = []
+    for group in groups:
+        names += group if isinstance(group, list) else [group]
     if not all(isinstance(name, str) and name.strip() for name in names):
         return []
     if isinstance(declared, dict) and len(groups) > 1 and all(isinstance(group, list) for group in groups):
@@ -46,7 +51,7 @@ def declared_names(declared: object) -> list[str]:
 
 
 def join_names(columns: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
-    """The names in several columns. Where two columns share a name, as two arms do, the column's goes in front."""
+    """Joins the value names of `columns`. If two share a name, as two arms do, all get their column's in front."""
     distinct = [name for names in columns.values() for name in set(names)]
     if len(set(distinct)) == len(distinct):
         return tuple(name for names in columns.values() for name in names)
@@ -54,19 +59,33 @@ def join_names(columns: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
 
 
 def match_names(kind: str, names: Sequence[str], wanted: Sequence[str], source: str, other: str) -> list[int] | None:
-    """For each of `other`'s `wanted` names, its position in `source`'s `names`.
+    """Returns the position in `names` of each `wanted` name, or None if no value has to move.
 
-    `kind` is `action` or `state`. None means that nothing moves: the order is the same, or one side has no names.
+    Args:
+        kind: `action` or `state`.
+        names: The value names of one source. If either side has none, nothing moves.
+        wanted: The names in the order to be reached.
+        source: What an error calls the owner of `names`.
+        other: What an error calls the owner of `wanted`.
+
+    Raises:
+        UserError: The two sides have different names.
     """
-    have, want = ([re.sub(r"[\s._/]+", "_", name.strip().casefold()) for name in side] for side in (names, wanted))
-    if have == want or not have or len(have) != len(want):
+    actual = list(map(_canonical, names))
+    expected = list(map(_canonical, wanted))
+    if actual == expected or not actual or len(actual) != len(expected):
         return None
-    if sorted(have) != sorted(want):
+    if sorted(actual) != sorted(expected):
         raise UserError(
-            f"the {kind} values of {source} are {format_list(names, 20)}, and those of {other} are {format_list(wanted, 20)}. "
+            f"the {kind} values of {source} are {format_list(names, 20)}, "
+            f"and those of {other} are {format_list(wanted, 20)}. "
             "If they are the same quantities in the same units, give each of the first its name from the second, as "
             f"prepare.sources={{{source}: {{{kind}_names: [...]}}}}; otherwise they cannot be used together"
         )
     # A name that repeats, such as `gripper` for both fingers, is matched in turn.
-    positions = {name: iter([i for i, found in enumerate(have) if found == name]) for name in have}
-    return [next(positions[name]) for name in want]
+    positions = {name: iter([i for i, found in enumerate(actual) if found == name]) for name in actual}
+    return [next(positions[name]) for name in expected]
+
+
+def _canonical(name: str) -> str:
+    return re.sub(r"[\s._/]+", "_", name.strip().casefold())

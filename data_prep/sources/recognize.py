@@ -55,10 +55,8 @@ def _ask_chosen(name: str, folder: SourceFolder) -> list[Claim]:
         files = format_list(sorted(folder.files), 3) or "no files"
         raise UserError(f"prepare.reader={name} finds no dataset in {folder.url}, which holds {files}")
     _refuse_shared_files(claims)
-    if unclaimed := sorted(_unclaimed(folder, claims).files):
-        log.warning(
-            "%s: left out %s, which prepare.reader=%s does not read", folder.url, format_list(unclaimed, 3), name
-        )
+    if unclaimed := format_list(sorted(_unclaimed(folder, claims).files), 3):
+        log.warning("%s: left out %s, which prepare.reader=%s does not read", folder.url, unclaimed, name)
     return claims
 
 

@@ -14,20 +14,21 @@ from wamkit.data_prep.sources.folder import SourceFolder
 
 @contextmanager
 def open_table(folder: SourceFolder, path: str) -> Iterator[pq.ParquetFile]:
+    """Opens the parquet file `path` in `folder`. Damage that is found while it is open raises `BrokenEpisode`."""
     with folder.open(path) as file, parsing(path):
         # With a buffer, a large row group of images is streamed rather than read whole.
         yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
 def read_columns(folder: SourceFolder, path: str, columns: Sequence[str]) -> pa.Table:
-    """Those of the columns that the file has."""
+    """Returns those of the `columns` that the parquet file `path` has."""
     with open_table(folder, path) as file:
         present = [name for name in dict.fromkeys(columns) if name in file.schema_arrow.names]
         return file.read(present, use_threads=False)
 
 
 def read_records(folder: SourceFolder, path: str) -> Iterator[dict[str, Any]]:
-    """The rows of a table of metadata, parquet or JSON lines, without their statistics."""
+    """Yields the rows of the metadata table `path`, which is parquet or JSON lines, without statistics."""
     if path.endswith(".jsonl"):
         yield from folder.read_json_lines(path)
         return
@@ -37,8 +38,8 @@ def read_records(folder: SourceFolder, path: str) -> Iterator[dict[str, Any]]:
             yield from batch.to_pylist()
 
 
-def numbers(table: pa.Table, name: str) -> np.ndarray:
-    """A column of numbers, or of lists of them to any depth, as float64 [rows, values]. A null becomes NaN."""
+def numeric_column(table: pa.Table, name: str) -> np.ndarray:
+    """Returns the column `name`, of numbers or nested lists of them, as float64 [rows, values]. Nulls are NaN."""
     if name not in table.column_names:
         raise BrokenEpisode(f"its table has no column {name}")
     values = table[name].combine_chunks()
@@ -48,21 +49,25 @@ def numbers(table: pa.Table, name: str) -> np.ndarray:
         if values.null_count or len(values.value_lengths().unique()) > 1:
             raise BrokenEpisode(f"{name} is missing in some rows, or not of one size")
         values = values.flatten()
-    if not any(test(values.type) for test in (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)):
+    if not (pa.types.is_floating(values.type) or pa.types.is_integer(values.type) or pa.types.is_boolean(values.type)):
         raise BrokenEpisode(f"{name} holds {values.type}, not numbers")
     return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False).reshape(len(table), -1)
 
 
 def read_cells(folder: SourceFolder, path: str, column: str, rows: Sequence[int]) -> Iterator[Any]:
-    """One column's entries in the ascending `rows`, a few in memory at a time."""
+    """Yields the entries of `column` in the ascending `rows` of the file `path`, holding only a few at a time."""
     with open_table(folder, path) as file:
         if column not in file.schema_arrow.names:
             raise BrokenEpisode(f"{path} has no column {column}")
-        ends = np.cumsum([0] + [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)])
-        first = int(np.searchsorted(ends, rows[0], "right")) - 1
-        batches = file.iter_batches(32, range(first, file.num_row_groups), [column], use_threads=False)
-        start, cells = int(ends[first]), pa.array([])
+        group_starts = np.cumsum(
+            [0] + [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+        )
+        first_group = int(np.searchsorted(group_starts, rows[0], "right")) - 1
+        batches = file.iter_batches(32, range(first_group, file.num_row_groups), [column], use_threads=False)
+        start = int(group_starts[first_group])
+        cells = pa.array([])
         for row in rows:
             while row >= start + len(cells):
-                start, cells = start + len(cells), next(batches)[column]
+                start = start + len(cells)
+                cells = next(batches)[column]
             yield cells[row - start].as_py()

@@ -1,4 +1,4 @@
-"""What is noted beside a source's parts, so that a later run knows which of them still hold."""
+"""Keeps notes beside a source's parts, from which a later `wam prepare` knows which parts are still valid."""
 
 import logging
 from collections.abc import Iterator
@@ -14,21 +14,21 @@ from wamkit.data_prep.shards.staging import StagingArea
 
 log = logging.getLogger(__name__)
 
-PLAN = "plan.json"
+PLAN_FILE = "plan.json"
 
 
-def _write(out: str, source: shards.Source, name: str, content: dict[str, Any]) -> None:
+def _write_note(out: str, source: shards.Source, name: str, content: dict[str, Any]) -> None:
     with closing(StagingArea(out, source.key)) as stage:
         stage.publish_manifest(f"parts/{source.key}/{name}", "note", content)
 
 
-def _read(out: str, key: str, name: str) -> dict[str, Any] | None:
+def _read_note(out: str, key: str, name: str) -> dict[str, Any] | None:
     url = storage.join(out, "parts", key, name)
     return storage.read_manifest(url, "note", FORMAT_VERSION) if storage.exists(url) else None
 
 
 def _remove_part(out: str, source: shards.Source, part: shards.Part) -> None:
-    # The manifest first, since it vouches for the tar.
+    # The marker goes first, since it vouches for the tar.
     for path in (part_path(source.key, part), tar_path(source.key, part)):
         storage.remove(storage.join(out, path))
 
@@ -38,7 +38,7 @@ def _claim_path(name: str) -> str:
 
 
 def check_name(out: str, plan: SourcePlan) -> dict[str, Any] | None:
-    """Refuses a source whose name another dataset is being prepared under. Returns the claim on it, if there is one."""
+    """Refuses `plan` if another dataset is being prepared into `out` under its name. Returns any claim on it."""
     url = storage.join(out, _claim_path(plan.source.name))
     if not storage.exists(url):
         return None
@@ -54,64 +54,75 @@ def check_name(out: str, plan: SourcePlan) -> dict[str, Any] | None:
 
 
 def claim_name(out: str, plan: SourcePlan) -> None:
-    """Until it is committed, no other dataset may write under its name, where their parts could be the same files."""
-    mine = {"place": digest(plan.url), "content": plan.source.details["content"]}
-    if (claim := check_name(out, plan)) != mine:
-        # Of jobs that get here at once one wins, and the others are checked against it.
+    """Reserves the name of `plan` in `out` until the commit. Another dataset's parts could be the same files."""
+    our_claim = {"place": digest(plan.url), "content": plan.source.details["content"]}
+    claim = check_name(out, plan)
+    if claim != our_claim:
+        # If several jobs get here at once, one wins, and the others are checked against it.
         with closing(StagingArea(out, plan.source.key)) as stage, suppress(UserError):
-            stage.publish_manifest(_claim_path(plan.source.name), "note", mine, exclusive=claim is None)
+            stage.publish_manifest(_claim_path(plan.source.name), "note", our_claim, exclusive=claim is None)
         check_name(out, plan)
 
 
 def release_name(out: str, name: str) -> None:
+    """Removes the claim on the source `name` in `out`."""
     storage.remove(storage.join(out, _claim_path(name)))
 
 
 def check_unchanged(out: str, plan: SourcePlan) -> None:
-    if (note := _read(out, plan.source.key, PLAN)) and note["stamps"] != plan.stamps:
+    """Refuses to go on if another job has since begun the source of `plan` from other files."""
+    note = _read_note(out, plan.source.key, PLAN_FILE)
+    if note and note["stamps"] != plan.stamps:
         raise UserError(f"another job is preparing {plan.source.name} from other files; let that one finish")
 
 
 def open_source(out: str, plan: SourcePlan) -> None:
-    """Notes which files the parts are made from, and withdraws parts that were made from other ones."""
+    """Notes in `out` which files the parts of `plan` are made from, and removes parts made from other ones."""
     note = {"source": plan.source.model_dump(mode="json"), "stamps": plan.stamps}
-    before = _read(out, plan.source.key, PLAN)
-    if before == note:
+    old_note = _read_note(out, plan.source.key, PLAN_FILE)
+    if old_note == note:
         return
-    if before:
+    if old_note:
         missing = set(shards.missing_parts(out, plan.source))
-        changed = zip(plan.source.parts("windows"), before["stamps"], plan.stamps, strict=True)
+        changed = zip(plan.source.parts("windows"), old_note["stamps"], plan.stamps, strict=True)
         if stale := [part for part, old, new in changed if old != new and part not in missing]:
             log.warning("%s has changed since the last run; finished parts to redo: %d", plan.source.name, len(stale))
         for part in stale:
             _remove_part(out, plan.source, part)
-    _write(out, plan.source, PLAN, note)
+    _write_note(out, plan.source, PLAN_FILE, note)
 
 
 def unfinished_sources(out: str) -> Iterator[shards.Source]:
-    """Those that were begun and not committed."""
+    """Yields the sources that were begun in `out` and are not committed."""
     manifest = shards.latest(out)
     committed = {entry.source.key for entry in manifest.sources} if manifest else set()
     for key in storage.list_names(storage.join(out, "parts")):
-        if key not in committed and not key.endswith(".json") and (note := _read(out, key, PLAN)):
+        if key in committed or key.endswith(".json"):
+            continue
+        if note := _read_note(out, key, PLAN_FILE):
             yield shards.Source(**note["source"])
 
 
 def has_windows(out: str, source: shards.Source) -> bool:
+    """Returns whether any window part of `source` is finished in `out`."""
     return bool(set(source.parts("windows")) - set(shards.missing_parts(out, source)))
 
 
 def remove_source(out: str, source: shards.Source) -> None:
+    """Removes all parts and notes of the uncommitted `source` from `out`."""
     for part in source.parts("windows") + source.parts("text"):
         _remove_part(out, source, part)
     storage.remove(storage.join(out, "parts", source.key))
 
 
 def note_cut_instructions(out: str, source: shards.Source, part: int, count: int) -> None:
+    """Records that `count` instructions in that text `part` of `source` were too long, and were cut."""
     if count:
-        _write(out, source, f"cut-{part:06d}.json", {"count": count})
+        _write_note(out, source, f"cut-{part:06d}.json", {"count": count})
 
 
 def count_cut_instructions(out: str, source: shards.Source) -> int:
+    """Returns how many instructions of `source` were cut, in all of its parts."""
     names = [name for name in storage.list_names(storage.join(out, "parts", source.key)) if name.startswith("cut-")]
-    return sum(note["count"] for name in names if (note := _read(out, source.key, name)))
+    notes = [_read_note(out, source.key, name) for name in names]
+    return sum(note["count"] for note in notes if note)

@@ -23,7 +23,9 @@ TOLERANCE = 8  # of 255, for lossy video; neighbouring frames differ by 37 or mo
 
 def run(sources, out, *overrides, config="tiny", share=None):
     sources = sources if isinstance(sources, list) else [sources]
-    settings = load_settings(config, [*SMALL, *overrides])
+    # Tile sizes are refused beside a preset that lists its tiles.
+    small = ["launch.device=cpu"] if load_settings(config).prepare.tiles else SMALL
+    settings = load_settings(config, [*small, *overrides])
     if share:
         prepare_share(list(map(str, sources)), str(out), settings, share)
     else:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from wamkit.data_prep.sources import EpisodeRows, SourceEpisode, SourceReader
+from wamkit import EpisodeRows, SourceEpisode, SourceReader
 
 
 class NpzReader(SourceReader):

@@ -1,5 +1,7 @@
 """`Dataset`, by index and as a stream."""
 
+import json
+import os
 import pickle
 
 import made_shards
@@ -9,8 +11,8 @@ from made_shards import add_source
 from support import DATA
 from torch.utils.data import DataLoader
 
-from wamkit.configs.errors import UserError
-from wamkit.data_prep.shards import Dataset, EpisodeRecord, WindowWriter, commit
+from wamkit import Dataset, UserError
+from wamkit.data_prep.shards import EpisodeRecord, WindowWriter, commit
 
 DEMOS = [("push", 7), ("pull", 5), ("push", 9)]
 WINDOWS = [("demos", e, f) for e, (_, n) in enumerate(DEMOS) for f in range(n)] + [("clips", 0, f) for f in range(6)]
@@ -118,6 +120,19 @@ def test_damage_is_found_both_ways(dataset, tmp_path):
     for items in (dataset, dataset.stream()):
         with pytest.raises(UserError, match="is damaged"):
             next(iter(items))
+
+
+def test_a_stream_takes_its_rank_from_the_process_group(dataset, tmp_path):
+    torch.multiprocessing.start_processes(stream_on_rank, (dataset, tmp_path), 2, start_method="fork")
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    assert list(map(tuple, ranks[0] + ranks[1])) == WINDOWS and len(ranks[0]) == 13
+
+
+def stream_on_rank(rank, dataset, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    (folder / f"{rank}.json").write_text(json.dumps(places(dataset.stream())))
+    torch.distributed.barrier()
 
 
 def test_a_stream_refuses_ranks_that_would_repeat_windows(dataset, monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from made_sources import assert_shows, colour, plain, run, stored_files, windows
 from npz_reader import NpzReader
-from support import DATA
+from support import DATA, ROOT
 
 from wamkit.configs import extensions
 from wamkit.configs.errors import UserError
@@ -69,6 +69,11 @@ def test_an_installed_reader_is_recognised_and_the_shards_never_need_it(demos, t
     monkeypatch.undo()
     (clip, *_) = sorted((DATA / "colours_v21").rglob("*.mp4"))
     assert run(clip, out).manifest.version == 2
+
+
+def test_the_docs_show_the_reader_that_is_tested():
+    example = (ROOT / "docs/extending/readers.md").read_text().split("```python")[1].split("```")[0]
+    assert example in (ROOT / "tests/npz_reader.py").read_text()
 
 
 def test_it_reads_from_s3(s3, tmp_path):

@@ -12,7 +12,7 @@ from wamkit.data_prep.sources.folder import SourceFolder
 from wamkit.data_prep.sources.lerobot_meta import EpisodeEntry, FileSpan, LeRobotInfo, video_columns
 from wamkit.data_prep.sources.video import Video, is_video
 
-SLACK_FRAMES = 1.5  # writers disagree on whether a stretch or a file ends before or after its last frame
+SLACK_FRAMES = 1.5  # writers disagree on whether an episode or a file ends before or after its last frame
 
 
 class Timeline:

@@ -1,5 +1,6 @@
 """The shard format: WebDataset tars of windows and text, an index for each source, and versioned manifests."""
 
+from wamkit.data_prep.markers import is_shard_set
 from wamkit.data_prep.shards.dataset import Dataset
 from wamkit.data_prep.shards.layout import (
     EpisodeRecord,
@@ -8,7 +9,6 @@ from wamkit.data_prep.shards.layout import (
     Source,
     StoredSource,
     is_format_1,
-    is_shard_set,
     latest,
 )
 from wamkit.data_prep.shards.reader import ShardSet

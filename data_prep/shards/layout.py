@@ -12,10 +12,9 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.load import validate
 from wamkit.configs.spec import Inputs
 from wamkit.configs.system import storage
+from wamkit.data_prep.markers import MANIFEST, SETTINGS
 
 FORMAT_VERSION = 2
-MANIFEST = "manifest.json"
-SETTINGS = "settings.json"
 
 Kind = Literal["windows", "text"]
 
@@ -147,18 +146,6 @@ def index_path(key: str, name: str) -> str:
 def version_path(version: int) -> str:
     """Returns the path of that `version` of the manifest."""
     return f"versions/{version:06d}.json"
-
-
-def is_shard_set(url: str) -> bool:
-    """Returns whether `url` is an output of `wam prepare`, finished or not.
-
-    It asks the store, so a caller that must work offline should not pass an `hf://` URL.
-    """
-
-    def has(*names: str) -> bool:
-        return all(storage.exists(storage.join(url, name)) for name in names)
-
-    return has(MANIFEST, "index") or has(SETTINGS, "parts")
 
 
 def is_format_1(details: dict[str, Any]) -> bool:

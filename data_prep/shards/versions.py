@@ -8,11 +8,10 @@ from typing import Any
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.spec import Inputs
 from wamkit.configs.system import storage
+from wamkit.data_prep.markers import MANIFEST, SETTINGS
 from wamkit.data_prep.shards.gather import gather
 from wamkit.data_prep.shards.layout import (
     FORMAT_VERSION,
-    MANIFEST,
-    SETTINGS,
     ShardManifest,
     Source,
     StoredSource,

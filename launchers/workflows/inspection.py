@@ -5,7 +5,7 @@ from typing import Any, Literal
 from wamkit.configs.errors import UserError
 from wamkit.configs.settings import Settings
 from wamkit.configs.system import storage
-from wamkit.data_prep.shards import ShardSet, is_shard_set
+from wamkit.data_prep.markers import is_shard_set
 
 Kind = Literal["shards", "run", "model", "source"]
 
@@ -62,6 +62,7 @@ def describe_shards(url: str, settings: Settings, verify: bool, picture: str | N
         window: The number of the window to draw.
     """
     from wamkit.data_prep.encoders import TINY
+    from wamkit.data_prep.shards import ShardSet
     from wamkit.data_prep.shards.draw import draw_window
     from wamkit.data_prep.shards.summary import summarize
     from wamkit.data_prep.shards.verify import find_damage

@@ -57,7 +57,7 @@ def vae_flops(inputs: Inputs, frames: int) -> int:
     from wamkit.data_prep.encoders import wan_frames
 
     vae = random_vae("meta").requires_grad_(False)
-    wan_frames.lay_out(vae.encoder)
+    wan_frames.use_channels_last(vae.encoder)
     with FlopCounterMode(display=False) as counter:
         wan_frames.encode(vae, torch.empty(1, 3, frames, *inputs.image_size, dtype=torch.uint8, device="meta"))
     return counter.get_total_flops()

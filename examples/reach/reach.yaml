@@ -1,3 +1,4 @@
 extends: tiny
-prepare: {tile_height: 32, tile_width: 32}
+prepare: {tile_height: 32, tile_width: 32, prompt: "{task}"}
+model: {layers: 2}
 train: {objective: smooth, objective_args: {weight: 0.05}, steps: 200}

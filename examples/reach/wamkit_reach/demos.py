@@ -40,9 +40,10 @@ def record(folder, episode):
     rows = []
     for _ in range(simulator.max_steps):
         images, state = simulator.observe()
-        action = (4 * (simulator.goal - state)).clip(-1, 1)
+        action = (5 * (simulator.goal - state)).clip(-1, 1)
         rows.append((images["top"], state, action))
-        simulator.advance(action, render=True)
+        if simulator.advance(action, render=True):
+            break
     arrays = dict(zip(("images", "states", "actions"), zip(*rows, strict=True), strict=True))
     np.savez(folder / f"{episode.name}.reach.npz", instruction=simulator.instruction, **arrays)
 

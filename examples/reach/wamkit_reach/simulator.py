@@ -9,7 +9,7 @@ SIZE = 32  # pixels
 
 
 class Reach(Simulator):
-    max_steps = 40
+    max_steps = 80
 
     def __init__(self, seed):
         self.seed = seed
@@ -26,7 +26,7 @@ class Reach(Simulator):
         return {"top": image}, self.position
 
     def advance(self, action, render):
-        self.position = (self.position + 0.05 * action.clip(-1, 1)).clip(0, 1)
+        self.position = (self.position + 0.02 * action.clip(-1, 1)).clip(0, 1)
         return np.linalg.norm(self.position - self.goal) < 0.1
 
 

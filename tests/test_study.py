@@ -37,7 +37,10 @@ def test_rows_that_train_alike_share_their_runs(name, runs, evaluations):
     cells = [cell for cells in plan.runs().values() for cell in cells]
     assert (len(plan.runs()), len({cell.folder for cell in cells}), len(cells)) == (runs, evaluations, evaluations)
     settings = [plan.settings(cells[0], "out", "shards") for cells in plan.runs().values()]
-    assert len({(s.model.row, s.model.future, s.data.model_dump_json(), s.train, s.run.seed) for s in settings}) == runs
+    trained = {
+        (s.model.row, s.model.future, s.model_dump_json(include={"data", "train"}), s.run.seed) for s in settings
+    }
+    assert len(trained) == runs
 
 
 @pytest.mark.parametrize("name", ["libero", "robotwin"])

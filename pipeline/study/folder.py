@@ -79,7 +79,7 @@ class StudyFolder:
         return [cell for cell in self.runs[run] if not self.is_scored(cell)]
 
     def is_untrained(self, run: str) -> bool:
-        """Returns whether `run` still needs a model. One that has all its scores does not, so its model may be deleted."""
+        """Returns whether `run` still needs a model. One with all its scores does not, so its model may be deleted."""
         return not self.has_model(run) and bool(self.unscored(run))
 
     def started(self) -> list[str]:

@@ -190,8 +190,7 @@ def test_a_seed_counts_only_when_whole_and_the_report_says_so(tmp_path):
 
 def test_a_stop_between_two_commands_is_in_good_order(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("wamkit.launchers.workflows.study._do_work", lambda *_: signal.raise_signal(signal.SIGTERM))
-    with pytest.raises(SystemExit, match="75"):
-        main(["study", "metaworld", f"--out={tmp_path}"])
+    assert main(["study", "metaworld", f"--out={tmp_path}"]) == 75
     assert "The same command goes on" in capsys.readouterr().err
 
 

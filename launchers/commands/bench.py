@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam bench` to `parser`."""
     parser.add_argument("name", choices=SPEED_BENCHMARKS, help="`wam bench NAME --help` lists its options")
     parser.add_argument("options", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Runs `wam bench` with the parsed `args`, and returns its exit status."""
     benchmark = importlib.import_module(f"wamkit.pipeline.bench.{args.name}")
     parser = argparse.ArgumentParser(prog=f"wam bench {args.name}", description=benchmark.__doc__, allow_abbrev=False)
     benchmark.add_arguments(parser)

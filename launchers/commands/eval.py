@@ -22,6 +22,7 @@ from wamkit.pipeline.evaluation.results import describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam eval` to `parser`."""
     option = parser.add_argument
     field = partial(add_field, parser, EvalSettings)
     benchmarks = f"{', '.join(BENCHMARKS.names())}, robotwin, or module:Name (default: metaworld)"
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam eval` with the parsed `args`."""
     options = given_options(vars(args)) | given_fields(args, EvalSettings)
     cluster_file = cluster_of(args)
     modes = sum(map(bool, (cluster_file, args.part, args.gather)))

@@ -4,6 +4,7 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam export` to `parser`."""
     parser.add_argument("source", metavar="RUN", help="a run's folder, one of its checkpoints, or a model folder")
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder, or this run's last export")
     parser.add_argument("--step", type=int, help="the checkpoint to take (default: the last)")
@@ -12,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam export` with the parsed `args`."""
     from wamkit.launchers.workflows.exporting import export, export_pt
 
     if args.format == "pt":

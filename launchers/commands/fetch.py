@@ -6,10 +6,12 @@ from wamkit.launchers.commands.arguments import add_settings, positionals_of, se
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam fetch` to `parser`."""
     add_settings(parser, "SOURCE")
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam fetch` with the parsed `args`."""
     settings = settings_of(args)
     from huggingface_hub.constants import HF_HUB_CACHE
 

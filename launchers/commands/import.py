@@ -8,6 +8,7 @@ from wamkit.configs.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam import` to `parser`."""
     parser.add_argument("file", metavar="FILE.pt", help="a path, a URL or hf://OWNER/NAME/FILE")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as model.paradigm=latent")
     parser.add_argument("--stats", required=True, metavar="FILE.json", help="the statistics released beside it")
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam import` with the parsed `args`."""
     from wamkit.checkpoints.formats.fastwam_import import unrecorded
     from wamkit.launchers.workflows.importing import import_fastwam
 

@@ -13,6 +13,7 @@ from wamkit.launchers.commands.arguments import add_settings, positionals_of, se
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam inspect` to `parser`."""
     add_settings(parser, "URL")
     parser.add_argument("--json", action="store_true", help="print JSON, with nothing left out")
     parser.add_argument("--verify", action="store_true", help="read all of a shard set or source, and check it")
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam inspect` with the parsed `args`."""
     urls = positionals_of(args)
     if len(urls) != 1:
         raise UserError("give one URL: a source, shard set, run or model")

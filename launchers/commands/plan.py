@@ -17,6 +17,7 @@ TITLES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam plan` to `parser`."""
     add_settings(parser)
     parser.add_argument("--cluster", metavar="FILE", help="take the number of GPUs from it, not from launch.processes")
     parser.add_argument("--gpu-gb", type=float, default=80, metavar="GB", help="memory of each GPU (default: 80)")
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam plan` with the parsed `args`."""
     settings = settings_of(args)
     processes = settings.launch.processes or 1
     if args.cluster:

@@ -16,6 +16,7 @@ from wamkit.launchers.commands.arguments import (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam prepare` to `parser`."""
     add_settings(parser, "SOURCE")
     parser.add_argument("--out", required=True, metavar="URL", help="where the shards go: a folder or s3://...")
     parser.add_argument(
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam prepare` with the parsed `args`."""
     sources = positionals_of(args)
     settings = settings_of(args)
     if not args.part:

@@ -6,6 +6,7 @@ from wamkit.configs.system import storage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam publish` to `parser`."""
     parser.add_argument("folder", metavar="DIR", help="a model folder")
     parser.add_argument("--repo", required=True, metavar="OWNER/NAME", help="made if it is not there")
     parser.add_argument("--public", action="store_true", help="let anyone read the repository, with all its history")
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam publish` with the parsed `args`."""
     from wamkit.checkpoints.publish import Release, files_to_send, publish
 
     release = Release(**{name: vars(args)[name] for name in Release._fields})

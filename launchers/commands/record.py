@@ -7,6 +7,7 @@ from wamkit.pipeline.simulators.metaworld import SAMPLE_TASKS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam record` to `parser`."""
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder for the LeRobot dataset")
     parser.add_argument(
         "--tasks", nargs="+", default=SAMPLE_TASKS, metavar="TASK", help=f"(default: {format_list(SAMPLE_TASKS)})"
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam record` with the parsed `args`."""
     from wamkit.pipeline.simulators.record import record
 
     for done in record(args.out, args.tasks, args.demos, args.seed):

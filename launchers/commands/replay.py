@@ -7,6 +7,7 @@ from wamkit.launchers.commands.arguments import add_loading, add_settings, setti
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam replay` to `parser`."""
     parser.add_argument("model", metavar="MODEL", help="a model folder, URL or Hub name, or a server's ws:// address")
     parser.add_argument("source", metavar="SOURCE", help="recorded demos, read as `wam prepare` reads them")
     add_settings(parser)
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam replay` with the parsed `args`."""
     settings = settings_of(args)
     from wamkit.launchers.workflows.model_source import ModelSource, given_options
     from wamkit.launchers.workflows.replaying import replay_episode

@@ -8,6 +8,7 @@ from wamkit.launchers.commands.prepare import prepare_or_queue
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam run` to `parser`."""
     add_settings(parser, "DATA")
     add_cluster(parser)
     parser.add_argument("--out", metavar="DIR", help="the model folder (default: `model` in run.dir)")
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam run` with the parsed `args`."""
     settings = settings_of(args)
     cluster_file = cluster_of(args)
     if args.prepare_only and (args.out or args.publish):

@@ -9,6 +9,7 @@ from wamkit.launchers.commands.arguments import add_field, add_loading, given_fi
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam serve` to `parser`."""
     field = partial(add_field, parser, ServeSettings)
     parser.add_argument("model", metavar="MODEL", help="a model folder, URL or Hub name")
     field("host")
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam serve` with the parsed `args`."""
     settings = validate(ServeSettings, given_fields(args, ServeSettings))
     from wamkit.launchers.workflows.model_source import ModelSource, given_options
     from wamkit.launchers.workflows.serving import serve

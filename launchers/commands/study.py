@@ -9,6 +9,7 @@ STEPS = ("prepare", "train", "eval", "timing", "report")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam study` to `parser`."""
     option = parser.add_argument
     option("words", nargs="*", metavar="STUDY | DATA | KEY=VALUE", help="metaworld, libero, robotwin, draws or a file")
     option("--out", required=True, metavar="URL", help="the study's folder; run again, the study continues")
@@ -29,6 +30,7 @@ def _steps(text: str) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam study` with the parsed `args`."""
     from wamkit.launchers.workflows.study import StudyOptions, run_study
 
     # RoboTwin's results are read on a login node, which is no place to train or time.

@@ -6,11 +6,13 @@ from wamkit.launchers.commands.arguments import add_cluster, add_settings, clust
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `wam train` to `parser`."""
     add_settings(parser)
     add_cluster(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `wam train` with the parsed `args`."""
     settings = settings_of(args)
     from wamkit.launchers.workflows.training import check_ready_shards, train
 

@@ -4,12 +4,14 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 import torch
 from made_models import make_spec
 from ranks import assert_agree, assert_same_bits, job, launch
+from support import ROOT
 
 from wamkit.checkpoints import store
 from wamkit.checkpoints.export import export_model
@@ -28,6 +30,10 @@ DIARY = "train.callbacks=training_extensions:Diary"
 OBJECTIVES = {
     "smooth": [SMOOTH, "train.objective_args={weight: 0.5}"],
     "one_step": ["train.objective=training_extensions:OneStep"],
+}
+FROM_DOCS = {
+    "docs_smooth": ["train.objective=from_docs:SmoothLoss", "train.objective_args={weight: 0.5}"],
+    "docs_one_step": ["train.objective=from_docs:OneStep", "train.callbacks=from_docs:NoteBest"],
 }
 LAYOUTS = {f"zero{stage}": [f"parallel.zero={stage}"] for stage in (1, 2, 3)} | {"tensor": ["parallel.tensor=2"]}
 FAULTS = {
@@ -49,7 +55,10 @@ def common(small_run):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, common):
     folder = tmp_path_factory.mktemp("extensions")
-    launch(1, [job(folder / name, *common, *words) for name, words in OBJECTIVES.items()])
+    pages = "".join((ROOT / f"docs/extending/{page}.md").read_text() for page in ("objectives", "callbacks"))
+    (folder / "from_docs.py").write_text("".join(re.findall(r"```python\n(.*?)```", pages, re.DOTALL)))
+    with chdir(folder):
+        launch(1, [job(folder / name, *common, *words) for name, words in (OBJECTIVES | FROM_DOCS).items()])
     jobs = [
         job(folder / f"{name}-{layout}", *common, *words, *split)
         for name, words in OBJECTIVES.items()
@@ -83,6 +92,13 @@ def test_an_added_term_is_trained_and_logged_by_name(runs):
 
 def test_a_term_without_weight_changes_no_bit(runs):
     assert_same_bits(runs / "weightless", runs / "watched")
+
+
+def test_the_examples_in_the_docs_work(runs):
+    assert_same_bits(runs / "docs_smooth", runs / "smooth")
+    last = read_metrics(str(runs / "docs_one_step"))[-1]
+    note = json.loads((runs / "docs_one_step" / "best.json").read_text())
+    assert note == {"step": 3, "action_mse": last["action_mse"]}
 
 
 def test_the_right_velocity_predicts_the_clean_data():

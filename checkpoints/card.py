@@ -30,7 +30,7 @@ def card_files(config: ModelConfig, metrics: Sequence[dict[str, Any]] = ()) -> d
     sections = [_header(config), _usage(config), _inputs_and_outputs(config), _training(config)]
     plots = {}
     if steps:
-        sections.append(f"![The video and action losses by step]({PLOT})")
+        sections.append(f"![The losses by step]({PLOT})")
         plots[PLOT] = _plot(steps)
     return {CARD: ("\n\n".join(sections) + "\n").encode(), **plots}
 

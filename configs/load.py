@@ -7,10 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from wamkit.configs.errors import UserError, suggest
-from wamkit.configs.files import PRESETS as PRESETS
 from wamkit.configs.files import Layer, read_layers, refuse_downloaded_code
-from wamkit.configs.files import read_yaml as read_yaml
-from wamkit.configs.keys import KEYS as KEYS
 from wamkit.configs.keys import Overrides, dotted, parse_overrides, require_known_key
 from wamkit.configs.settings import Settings
 from wamkit.configs.system import storage

@@ -1,6 +1,6 @@
 """The settings of `wam serve`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -8,8 +8,6 @@ from wamkit.configs.base import CommaList, Frozen, Text
 
 # The key is read from the environment, since other users of a machine can read a command line.
 API_KEY = "WAM_API_KEY"
-
-Preset = Literal["plain", "libero", "aloha"]
 
 
 class ServeSettings(Frozen):

@@ -11,7 +11,6 @@ from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.model import ModelSettings
 from wamkit.configs.prepare import PrepareSettings
-from wamkit.configs.train import AttentionBackend as AttentionBackend
 from wamkit.configs.train import TrainSettings
 
 

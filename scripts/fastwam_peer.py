@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from wamkit.checkpoints.folder import DTYPES
-from wamkit.configs.load import read_yaml
+from wamkit.configs.files import read_yaml
 from wamkit.configs.spec import HORIZON, LATENT_CHANNELS, LATENT_FRAMES, TIME_FACTOR, WINDOW_FRAMES, ModelSpec
 from wamkit.pipeline.bench import encoders
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS

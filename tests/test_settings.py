@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from wamkit.configs.cluster import load_cluster
 from wamkit.configs.errors import UserError
-from wamkit.configs.load import PRESETS, load_settings
+from wamkit.configs.files import PRESETS
+from wamkit.configs.load import load_settings
 from wamkit.configs.system import storage
 from wamkit.pipeline.training.schedule import Batching, SampleNumbers, learning_rate, plan_batches, zero_stage
 

@@ -13,7 +13,8 @@ from made_shards import add_source
 
 from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError
-from wamkit.configs.load import PRESETS, load_settings
+from wamkit.configs.files import PRESETS
+from wamkit.configs.load import load_settings
 from wamkit.data_prep.shards import ShardSet
 from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.data.order import SampleOrder, permute

@@ -10,7 +10,8 @@ from support import DATA
 
 from wamkit.configs.cluster import load_cluster
 from wamkit.configs.errors import UserError
-from wamkit.configs.load import PRESETS, load_settings
+from wamkit.configs.files import PRESETS
+from wamkit.configs.load import load_settings
 from wamkit.configs.study import load_study
 from wamkit.configs.system.signals import on_stop_signal
 from wamkit.launchers.cli import main

@@ -8,8 +8,10 @@ from typing import Any, get_args
 from pydantic import BaseModel
 
 from wamkit.configs.errors import UserError
-from wamkit.configs.load import KEYS, load_settings
-from wamkit.configs.settings import AttentionBackend, Settings
+from wamkit.configs.keys import KEYS
+from wamkit.configs.load import load_settings
+from wamkit.configs.settings import Settings
+from wamkit.configs.train import AttentionBackend
 
 _OVERRIDE = re.compile(r"[\w.-]+=")
 

@@ -3,7 +3,8 @@
 import argparse
 
 from wamkit.configs.errors import UserError
-from wamkit.configs.load import load_settings, parse_overrides
+from wamkit.configs.keys import parse_overrides
+from wamkit.configs.load import load_settings
 from wamkit.configs.settings import Settings
 
 

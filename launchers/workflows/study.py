@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from wamkit.checkpoints.folder import read_model
 from wamkit.configs.errors import UserError, format_list
-from wamkit.configs.load import dotted, parse_overrides
+from wamkit.configs.keys import dotted, parse_overrides
 from wamkit.configs.settings import Settings
 from wamkit.configs.study import load_study
 from wamkit.configs.system import storage

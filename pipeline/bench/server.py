@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from wamkit.configs.load import load_settings, parse_overrides
+from wamkit.configs.keys import parse_overrides
+from wamkit.configs.load import load_settings
 from wamkit.configs.model import SIZES
 from wamkit.configs.serve import ServeSettings
 from wamkit.pipeline.bench.measure import (

@@ -8,9 +8,11 @@ import torch
 
 from wamkit.checkpoints.folder import DTYPES
 from wamkit.configs.errors import UserError
-from wamkit.configs.load import load_settings, parse_overrides
-from wamkit.configs.settings import Settings, TrainSettings
+from wamkit.configs.keys import parse_overrides
+from wamkit.configs.load import load_settings
+from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
+from wamkit.configs.train import TrainSettings
 from wamkit.pipeline.bench.encoders import RandomText, random_codec
 from wamkit.pipeline.bench.measure import positive
 from wamkit.pipeline.inference.fp8 import require_acting_fp8
@@ -36,6 +38,9 @@ def add_batch(parser: argparse.ArgumentParser, default: int | None = None) -> No
 def read_settings(args: argparse.Namespace, *overrides: str) -> tuple[Settings, ModelSpec]:
     """Returns the settings in `args` with further `overrides`, and the description of a model of those sizes."""
     settings = load_settings(args.config, [*args.overrides, *overrides])
+    for key in ("train.objective", "train.objective_args", "train.callbacks"):
+        if key in settings.chosen_keys:
+            raise UserError(f"{key} would have no effect: benchmarks run the default objective alone")
     return settings, ModelSpec.unscaled(settings.model.architecture, assumed_inputs(settings))
 
 

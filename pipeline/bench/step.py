@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from wamkit.checkpoints.folder import DTYPES
-from wamkit.configs.settings import TrainSettings
 from wamkit.configs.spec import ModelSpec
+from wamkit.configs.train import TrainSettings
 from wamkit.pipeline.bench.measure import (
     Figures,
     Floor,

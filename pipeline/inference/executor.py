@@ -7,8 +7,8 @@ from threading import Lock
 import torch
 from torch import Tensor
 
-from wamkit.configs.settings import AttentionBackend
 from wamkit.configs.spec import ModelSpec
+from wamkit.configs.train import AttentionBackend
 from wamkit.data_prep.encoders.base import TextEncoder, VideoEncoder
 from wamkit.data_prep.encoders.tiny import TinyCodec
 from wamkit.pipeline.inference.action_sampler import ActionSampler, PolicyInputs

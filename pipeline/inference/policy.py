@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from wamkit.checkpoints.folder import ActingPrecision
 from wamkit.configs.errors import UserError
-from wamkit.configs.settings import AttentionBackend
 from wamkit.configs.spec import HORIZON, ModelSpec
+from wamkit.configs.train import AttentionBackend
 from wamkit.data_prep.encoders.base import TextEncoder, VideoEncoder
 from wamkit.pipeline.data.normalization import Normalizer
 from wamkit.pipeline.inference.executor import ChunkExecutor

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from wamkit.configs.errors import UserError, format_list
-from wamkit.configs.settings import AttentionBackend
+from wamkit.configs.train import AttentionBackend
 from wamkit.pipeline.model.attention import KeysValues, attend
 from wamkit.pipeline.model.block import AttentionFunction, Block
 from wamkit.pipeline.model.network import WorldActionModel

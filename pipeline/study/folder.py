@@ -7,7 +7,8 @@ from wamkit.checkpoints import store
 from wamkit.checkpoints.folder import CONFIG, read_model
 from wamkit.configs.errors import UserError
 from wamkit.configs.evaluation import EXECUTION_OPTIONS
-from wamkit.configs.load import dotted, validate
+from wamkit.configs.keys import dotted
+from wamkit.configs.load import validate
 from wamkit.configs.settings import Settings
 from wamkit.configs.study import StudyEval
 from wamkit.configs.system import storage

@@ -5,7 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from wamkit.configs.base import Frozen
 from wamkit.configs.errors import UserError
-from wamkit.configs.load import dotted, load_layers, parse_overrides, validate
+from wamkit.configs.keys import dotted, parse_overrides
+from wamkit.configs.load import load_layers, validate
 from wamkit.configs.settings import Settings
 from wamkit.configs.stored import upgrade_override, upgrade_settings
 from wamkit.configs.study import Study

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 
-from wamkit.configs.load import dotted, parse_overrides
+from wamkit.configs.keys import dotted, parse_overrides
 from wamkit.configs.system import storage
 from wamkit.pipeline.evaluation.results import Outcome
 from wamkit.pipeline.evaluation.video import video_url

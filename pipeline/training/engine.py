@@ -13,8 +13,9 @@ from deepspeed import utils as zero
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from wamkit.configs.settings import Settings, TrainSettings
+from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
+from wamkit.configs.train import TrainSettings
 from wamkit.pipeline.model.batch import Batch, Noise, to_device
 from wamkit.pipeline.model.block import Block, CrossAttentionKV
 from wamkit.pipeline.model.compile import compile_blocks

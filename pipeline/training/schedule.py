@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from wamkit.configs.errors import UserError, format_list
-from wamkit.configs.settings import Settings, TrainSettings
+from wamkit.configs.settings import Settings
+from wamkit.configs.train import TrainSettings
 
 
 class Batching(NamedTuple):

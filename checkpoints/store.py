@@ -36,7 +36,7 @@ class Run(Frozen):
     id: str
     settings: dict[str, dict[str, Any]]  # as plain data, so that a later release reads it whatever it renames
     spec: ModelSpec
-    data_version: int
+    data_version: int | dict[str, int]  # of the shard set, or of each of several
     data_fingerprint: str
     data_summary: str
     steps: int

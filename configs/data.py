@@ -13,10 +13,11 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 class LoaderSettings(Frozen):
     """How and from where shards are read. None of these changes a sample, so they may differ when a run resumes."""
 
-    shards: Text | None = Field(
+    shards: Text | tuple[Text, ...] | None = Field(
         default=None,
-        description="The folder or URL of the shard set that `wam prepare` wrote. A copy at another URL counts as the "
-        "same data.",
+        description="The folder or URL of the shard set that `wam prepare` wrote, or a list of several, as in "
+        "`[a, b]`. A "
+        "copy at another URL counts as the same data.",
     )
     workers: Annotated[int, Field(ge=0, le=64)] = Field(
         default=2,
@@ -36,6 +37,11 @@ class LoaderSettings(Frozen):
         "the oldest data goes. It is refused for local shards.",
     )
 
+    @property
+    def shard_urls(self) -> tuple[str, ...]:
+        """The URLs in `shards`, however many there are."""
+        return (self.shards,) if isinstance(self.shards, str) else self.shards or ()
+
 
 class DataSettings(LoaderSettings):
     """Which windows a run trains on, how they are mixed and normalised, and how they are read."""
@@ -54,6 +60,19 @@ class DataSettings(LoaderSettings):
     video_only: CommaList[str] = Field(
         default=(),
         description="The sources or tasks to train on without their actions. Their video and state are still used.",
+    )
+    exclude_episodes: dict[str, CommaList[NonNegativeInt]] = Field(
+        default={},
+        description="The numbers of episodes to leave out, by their source's name, as in `{kitchen: [3, 17]}`.",
+    )
+    success_column: Text | None = Field(
+        default=None,
+        description="A column of the sources, such as `next.success`. Demos in which it is never true are left out.",
+    )
+    trim_idle: bool = Field(
+        default=False,
+        description="Whether to leave out the windows before the robot starts to move in each demo, and after it has "
+        "stopped.",
     )
     task_block: PositiveInt | None = Field(
         default=None,
@@ -87,6 +106,13 @@ class DataSettings(LoaderSettings):
         default="minmax",
         description="How actions and states are normalised. `minmax` maps each value's range to [−1, 1], and "
         "`meanstd` subtracts its mean and divides by its standard deviation.",
+    )
+    relative_actions: CommaList[str] = Field(
+        default=(),
+        description="The action values that the model learns relative to the state at the start of the chunk: "
+        "`all`, or "
+        "some by name or by position from 0. The policy still returns absolute actions. Use it only for "
+        "values that are absolute targets.",
     )
     statistics: Text = Field(
         default="training",

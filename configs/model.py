@@ -117,6 +117,10 @@ class ModelSettings(Architecture):
         description="The weights to start from: Wan2.2, or a wamkit model to fine-tune, as a Hub name, a folder or a "
         "URL. With `null`, training starts from random weights.",
     )
+    freeze_video: bool = Field(
+        default=False,
+        description="Whether to keep the video expert as `model.init` has it, and train only the action expert.",
+    )
     lora_rank: NonNegativeInt = Field(
         default=0,
         description="Above 0, the video expert is frozen and trained through LoRA adapters of this rank. The action "

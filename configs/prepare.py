@@ -25,6 +25,12 @@ class SourceSettings(Frozen):
         description="The name by which splits and weights refer to the source. If it is unset, the source is named "
         "after its folder.",
     )
+    robot: Text | None = Field(
+        default=None,
+        description="The name of the robot that recorded the source. If it is unset, sources that agree in "
+        "their action "
+        "and state values, cameras and frame rate are one robot, which is named after the first of them.",
+    )
     reader: Text | None = Field(
         default=None,
         description="The reader of the source's format: `lerobot`, `hdf5`, `clips`, another registered name, or "
@@ -76,6 +82,20 @@ class SourceSettings(Frozen):
     stride: PositiveInt = Field(
         default=1, description="The number of frames from the start of one window to the start of the next."
     )
+    thin: PositiveInt = Field(
+        default=1,
+        description="Keeps only every so many frames of the demos, which lowers their frame rate by this factor. It is "
+        "right only where actions are absolute targets, not changes.",
+    )
+    augment: bool = Field(
+        default=False,
+        description="Whether to crop, turn and recolour each window's images at random before they are encoded. Every "
+        "eighth window stays clean, and validation uses only those.",
+    )
+    copies: PositiveInt = Field(
+        default=1,
+        description="How many differently augmented copies of each window to store. An epoch takes one of them.",
+    )
     clip_camera: Text | None = Field(
         default=None, description="The camera whose tile plain videos fill. If it is unset, they fill the first tile."
     )
@@ -119,6 +139,18 @@ class PrepareSettings(SourceSettings):
         default=224,
         description="The width of each camera's tile when `prepare.tiles` is unset, in pixels. It must be a multiple "
         "of 32.",
+    )
+    horizon: PositiveInt = Field(
+        default=32,
+        description="The number of actions in a window, and so in each chunk that the policy gives.",
+    )
+    video_frames: PositiveInt = Field(
+        default=9,
+        description="The number of video frames in a window, the current one included. It must be 5, 9, 13 and so on.",
+    )
+    frame_stride: PositiveInt | None = Field(
+        default=None,
+        description="The number of steps between a window's video frames. If it is unset, the frames span the horizon.",
     )
     prompt: str = Field(
         default=PROMPT,

@@ -78,6 +78,11 @@ class CheckpointSettings(Frozen):
         default=3,
         description="The number of checkpoints to keep. An older one is removed only after a newer one is complete.",
     )
+    milestone_every: PositiveInt | None = Field(
+        default=None,
+        description="If it is set, the weights of every so many steps are kept for good, without the "
+        "optimizer's state.",
+    )
 
 
 class ValidationSettings(Frozen):

@@ -1,9 +1,9 @@
 """What travels with shards and weights, so that acting prepares its inputs exactly as training did."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SerializerFunctionWrapHandler, model_serializer
 
 from wamkit.configs.base import Frozen
 from wamkit.configs.model import Architecture
@@ -20,6 +20,21 @@ PATCH = 2  # latent cells to a token, along each side
 MIN_RANGE = 1e-4
 
 Normalization = Literal["minmax", "meanstd"]
+
+
+class StoredRecord(Frozen):
+    """A stored record whose `OPTIONAL` fields are written only when they differ from their defaults.
+
+    So a new field changes neither the files nor the hashes, such as a `model_id`, of what does not use it.
+    """
+
+    OPTIONAL: ClassVar[tuple[str, ...]] = ()
+
+    @model_serializer(mode="wrap")
+    def _omit_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = type(self).model_fields
+        unused = {name for name in self.OPTIONAL if getattr(self, name) == fields[name].default}
+        return {name: value for name, value in dump(self).items() if name not in unused}
 
 
 class Tile(Frozen):
@@ -60,8 +75,10 @@ class Encoders(Frozen):
         return self.name == other.name
 
 
-class Inputs(Frozen):
+class Inputs(StoredRecord):
     """How images, an instruction and a state become the model's inputs."""
+
+    OPTIONAL = ("horizon", "video_frames", "frame_stride", "canvas")
 
     tiles: tuple[Tile, ...]
     fps: PositiveFloat
@@ -74,6 +91,18 @@ class Inputs(Frozen):
     # The sources' name for each value. These are empty if the sources give no names.
     action_names: tuple[str, ...] = ()
     state_names: tuple[str, ...] = ()
+    # The window: the actions in a chunk, and its video frames, which are t, t + frame_stride, and so on.
+    horizon: PositiveInt = 32
+    video_frames: PositiveInt = 9
+    frame_stride: PositiveInt = 4
+    # The height and width, in pixels, that a model shares among robots whose images differ in size. The latents of a
+    # smaller image are padded to it with zeros, below and on the right. Shards never have one.
+    canvas: tuple[PositiveInt, PositiveInt] | None = None
+
+    @property
+    def latent_frames(self) -> int:
+        """The number of latent frames in a window, the current one included."""
+        return (self.video_frames - 1) // TIME_FACTOR + 1
 
     @property
     def image_size(self) -> tuple[int, int]:
@@ -82,8 +111,8 @@ class Inputs(Frozen):
 
     @property
     def latent_size(self) -> tuple[int, int]:
-        """The height and width of that image's latent."""
-        height, width = self.image_size
+        """The height and width of the latents that the model reads: those of the canvas, or else of the image."""
+        height, width = self.canvas or self.image_size
         return height // SPACE_FACTOR, width // SPACE_FACTOR
 
 
@@ -106,12 +135,41 @@ class Scaling(Frozen):
     as_released: bool = True
 
 
-class ModelSpec(Frozen):
-    """All that acting needs besides the weights. It holds no path, bucket name or token."""
+class RobotSpec(Frozen):
+    """One of the robots of a model that was trained on several."""
+
+    name: str
+    inputs: Inputs
+    scaling: Scaling
+
+
+class ModelSpec(StoredRecord):
+    """All that acting needs besides the weights. It holds no path, bucket name or token.
+
+    A model of several robots lists them in `robots`. Its own `inputs` then have the largest action and state sizes
+    among them, and its own `scaling` changes nothing. A model that has seen only video has an `action_dim` of 0.
+    """
+
+    OPTIONAL = ("robots",)
 
     architecture: Architecture
     inputs: Inputs
     scaling: Scaling
+    robots: tuple[RobotSpec, ...] = ()
+
+    @classmethod
+    def of_robots(cls, architecture: Architecture, robots: Sequence[RobotSpec]) -> "ModelSpec":
+        """Returns the spec of a model of `robots`, whose inputs all have one latent size. One gives an ordinary one."""
+        first = robots[0]
+        if len(robots) == 1:
+            return cls(architecture=architecture, inputs=first.inputs, scaling=first.scaling)
+        sizes = {key: max(getattr(robot.inputs, key) for robot in robots) for key in ("action_dim", "state_dim")}
+        inputs = first.inputs.model_copy(update=sizes | {"action_names": (), "state_names": ()})
+        return cls.unscaled(architecture, inputs).model_copy(update={"robots": tuple(robots)})
+
+    def of_robot(self, index: int) -> "ModelSpec":
+        """Returns the ordinary spec of robot number `index`. A model of one robot has only the number 0."""
+        return self.of_robots(self.architecture, [self.robots[index]]) if self.robots else self
 
     @classmethod
     def unscaled(cls, architecture: Architecture, inputs: Inputs) -> "ModelSpec":

@@ -45,6 +45,23 @@ class TrainSettings(Frozen):
         "Master weights and gradient sums are always float32.",
     )
     lr: PositiveFloat = Field(default=1e-4, description="The peak learning rate of AdamW.")
+    video_lr: PositiveFloat | None = Field(
+        default=None,
+        description="The peak learning rate of the video expert. If it is unset, it is `train.lr`.",
+    )
+    action_lr: PositiveFloat | None = Field(
+        default=None,
+        description="The peak learning rate of the action expert. If it is unset, it is `train.lr`.",
+    )
+    schedule: Literal["cosine", "constant", "wsd"] = Field(
+        default="cosine",
+        description="What the learning rate does after the warm-up. `cosine` decays it over the rest of the run, "
+        "`constant` keeps it, and `wsd` (warm-up, stable, decay) keeps it and then decays it linearly.",
+    )
+    decay_share: Proportion = Field(
+        default=0.1,
+        description="The share of the steps, at the end, over which the `wsd` schedule decays.",
+    )
     beta1: Beta = Field(default=0.9, description="AdamW's decay rate for the mean of the gradients.")
     beta2: Beta = Field(default=0.95, description="AdamW's decay rate for the mean of the squared gradients.")
     weight_decay: NonNegativeFloat = Field(default=0.01, description="AdamW's weight decay.")

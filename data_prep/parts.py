@@ -22,6 +22,7 @@ from wamkit.data_prep.windows import Segment
 PART_INSTRUCTIONS = 512
 MAX_FRAMES = 5_000_000  # more than a day at 50 fps
 # These are hashed only when set, so that a source keeps the key that it had in format version 1.
+_WINDOW_DEFAULTS = {"thin": 1, "augment": False, "copies": 1}
 OPTIONAL_READING = ("action_names", "state_names", "resize_first")
 
 
@@ -96,6 +97,8 @@ def plan_source(
         "orders": reader.orders,
         "trusted": settings.trust_values,
     }
+    if settings.robot:
+        details["robot"] = settings.robot
     source = shards.Source(
         name=dataset.name,
         fingerprint=_fingerprint(reader, reading, parts),
@@ -113,7 +116,8 @@ def plan_source(
 
 def _reading(reader: SourceReader, tiles: dict[str, str | None]) -> dict[str, Any]:
     """Returns the choices that decide what is stored of a source."""
-    return {
+    changed = reader.settings.model_dump(include=set(_WINDOW_DEFAULTS), exclude_defaults=True)
+    return changed | {
         "cameras": list(tiles.values()),
         "action": list(reader.action),
         "state": list(reader.state),
@@ -147,8 +151,9 @@ def _part_stamps(
 def settings_digest(settings: SourceSettings) -> str:
     """Returns a hash of a source's `settings`. A stored source with the same hash need not be opened again."""
     unset = {key for key in (*OPTIONAL_READING, "trust_values") if not getattr(settings, key)}
+    unset |= {key for key, default in _WINDOW_DEFAULTS.items() if getattr(settings, key) == default}
     # The reader may be given as `module:Name`, and shards never record code.
-    return digest(settings.model_dump(exclude={"reader", *unset}))
+    return digest(settings.model_dump(exclude={"reader", "robot", *unset}))
 
 
 def _check_text(texts: Iterable[str], url: str) -> None:

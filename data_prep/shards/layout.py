@@ -15,6 +15,8 @@ from wamkit.configs.system import storage
 from wamkit.data_prep.markers import MANIFEST, SETTINGS
 
 FORMAT_VERSION = 2
+CLEAN_EVERY = 8  # Validation needs clean windows, and any episode may be chosen for it.
+ROBOTS = "robots"  # The folder in a shard set that holds a further shard set for each further robot.
 
 Kind = Literal["windows", "text"]
 
@@ -77,6 +79,21 @@ class Source(Frozen):
         counts = [(name, "<i8") for name in ("number", "task", "windows", "frames")]
         return np.dtype([*counts, ("action", moments_row(self.action_dim)), ("state", moments_row(self.state_dim))])
 
+    @property
+    def stride(self) -> int:
+        """The number of frames from the start of one window to the start of the next."""
+        return int(self.details.get("reading", {}).get("stride", 1))
+
+    @property
+    def copies(self) -> int:
+        """How many rows each window has. Copy c of an episode's window w is that episode's row w · copies + c."""
+        return int(self.details.get("reading", {}).get("copies", 1))
+
+    @property
+    def clean_every(self) -> int:
+        """Copy 0 of every so many windows of an episode, from its first, is not augmented."""
+        return CLEAN_EVERY if self.details.get("reading", {}).get("augment") else 1
+
     def parts(self, kind: Kind) -> list[Part]:
         """Returns its parts of that `kind`, in order."""
         count = self.window_parts if kind == "windows" else self.text_parts
@@ -118,6 +135,17 @@ class ShardManifest(Frozen):
     inputs: Inputs
     settings: dict[str, Any]
     sources: tuple[StoredSource, ...]
+
+    @property
+    def given_robot(self) -> str | None:
+        """The name that `prepare.robot` gave to the robot of this shard set, if it gave one."""
+        return next(filter(None, (stored.source.details.get("robot") for stored in self.sources)), None)
+
+    @property
+    def robot(self) -> str:
+        """The name of this shard set's robot: the given one, or else that of its first source with actions."""
+        sources = [stored.source for stored in self.sources]
+        return self.given_robot or next((source for source in sources if source.action_dim), sources[0]).name
 
 
 def tar_path(key: str, part: Part) -> str:
@@ -163,6 +191,12 @@ def read_version(url: str, version: int | None = None) -> ShardManifest:
             raise UserError(f"the shards at {url} are not finished; run the same `wam prepare` again")
         raise UserError(f"there are no shards at {url} (no {MANIFEST}); make them with `wam prepare`")
     return validate(ShardManifest, storage.read_manifest(location, "shards", FORMAT_VERSION), location)
+
+
+def robot_sets(url: str) -> list[str]:
+    """Returns `url`, and the finished shard set of each further robot that was prepared into it, by name."""
+    below = [storage.join(url, ROBOTS, name) for name in storage.list_names(storage.join(url, ROBOTS))]
+    return [url, *(folder for folder in below if storage.exists(storage.join(folder, MANIFEST)))]
 
 
 def latest(url: str) -> ShardManifest | None:

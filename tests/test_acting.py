@@ -82,7 +82,7 @@ def test_what_is_kept_between_calls_changes_no_action(kind):
     scenes[1] = scenes[1]._replace(instruction="so long that it leaves no padding " * 3)
     images, states, texts, seeds = zip(*map(policy.prepare, scenes), strict=True)
     text = pack_text(policy.text.embed(texts), range(3), spec.inputs.text_len)
-    conditions = Conditions(*text, torch.stack(states), torch.full((3,), kind != "no state"))
+    conditions = Conditions(*text, torch.stack(states), torch.full((3,), kind != "no state"), torch.zeros(3).long())
     noise = map(torch.stack, zip(*map(policy.noise, seeds), strict=True))
     plain = sample(policy.model, policy.video.encode(torch.stack(images)[:, :, None]), conditions, *noise)
     want = 1 + 2 * plain.actions.numpy()

@@ -200,9 +200,8 @@ def test_the_oracle_goes_in_and_out_unchanged_and_acts_as_it_should(tmp_path, wa
         load_file(ORACLE / "inputs.safetensors"),
     )
     texts = [text[:length] for text, length in zip(given["text"], given["text_length"], strict=True)]
-    conditions = Conditions(
-        *pack_text(texts, range(len(texts)), 16), given["state"], torch.ones(len(texts), dtype=bool)
-    )
+    has_state, robot = torch.ones(len(texts), dtype=bool), torch.zeros(len(texts)).long()
+    conditions = Conditions(*pack_text(texts, range(len(texts)), 16), given["state"], has_state, robot)
     result = sample(
         model, given["latents"][:, :, :1], conditions, given["video_noise"][:, :, 1:], given["action_noise"]
     )

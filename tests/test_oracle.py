@@ -51,7 +51,8 @@ def oracle_batch():
     text = pack_text(unpadded, range(size), SHAPE["text_len"])
     batch = Batch(
         visible=torch.ones(size, *SHAPE["latent"][1:], dtype=torch.bool),
-        conditions=Conditions(*text, GIVEN["state"], torch.ones(size, dtype=torch.bool)),
+        action_value_mask=torch.ones_like(GIVEN["actions"][:, 0], dtype=torch.bool),
+        conditions=Conditions(*text, GIVEN["state"], torch.ones(size, dtype=torch.bool), torch.zeros(size).long()),
         **{name: GIVEN[name] for name in ("latents", "frame_is_pad", "actions", "action_is_pad", "has_actions")},
     )
     action_noise, tau_action = GIVEN["action_noise"][:, None], GIVEN["tau_action"][:, None]

@@ -107,6 +107,7 @@ class BatchLoader:
             actions=actions,
             action_is_pad=action_is_pad,
             has_actions=has_actions,
+            action_value_mask=torch.ones(len(windows), self._inputs.action_dim, dtype=torch.bool),
             conditions=self._conditions(windows, pending),
         )
         spec = self._spec
@@ -131,7 +132,8 @@ class BatchLoader:
         text, text_index = pack_text(embeddings, pending.prompt_ids, self._inputs.text_len)
         has_state = torch.tensor(["state" in window for window in windows])
         state = self._state_normalizer.normalize(_stack(windows, "state", torch.zeros(self._inputs.state_dim)))
-        return Conditions(text, text_index, state.masked_fill(~has_state[:, None], 0), has_state)
+        robot = torch.zeros(len(windows), dtype=torch.int64)
+        return Conditions(text, text_index, state.masked_fill(~has_state[:, None], 0), has_state, robot)
 
     def _text_embedding(self, source: int, number: int) -> _TextEmbedding:
         embedding = self._text_cache.get((source, number))

@@ -32,6 +32,7 @@ class Conditions(NamedTuple):
     text_index: Tensor  # [B, L]; the row of `text` at each position
     state: Tensor  # [B, S], normalised; zeros where there is none
     has_state: Tensor  # [B] bool
+    robot: Tensor  # [B] int64; the position in `ModelSpec.robots`, and 0 with one robot or for video of no robot
 
 
 class Batch(NamedTuple):
@@ -43,6 +44,7 @@ class Batch(NamedTuple):
     actions: Tensor  # [B, K, A], normalised; zeros for an action-free sample
     action_is_pad: Tensor  # [B, K] bool; true past the episode's end
     has_actions: Tensor  # [B] bool
+    action_value_mask: Tensor  # [B, A] bool; false for the values that the sample's robot lacks, which are zeros
     conditions: Conditions
 
     @property

@@ -28,6 +28,7 @@ def synthetic_batch(
         return torch.randn(size, *shape, generator=generator)
 
     text = pack_text(normal(min(tokens, inputs.text_len), inputs.text_dim).unbind(), range(size), inputs.text_len)
+    robot = torch.zeros(size, dtype=torch.int64)
     batch = Batch(
         latents=normal(LATENT_CHANNELS, LATENT_FRAMES, *inputs.latent_size),
         frame_is_pad=torch.zeros(size, WINDOW_FRAMES, dtype=torch.bool),
@@ -35,6 +36,7 @@ def synthetic_batch(
         actions=normal(HORIZON, inputs.action_dim),
         action_is_pad=torch.zeros(size, HORIZON, dtype=torch.bool),
         has_actions=torch.ones(size, dtype=torch.bool),
-        conditions=Conditions(*text, normal(inputs.state_dim), torch.ones(size, dtype=torch.bool)),
+        action_value_mask=torch.ones(size, inputs.action_dim, dtype=torch.bool),
+        conditions=Conditions(*text, normal(inputs.state_dim), torch.ones(size, dtype=torch.bool), robot),
     )
     return batch, draw_noise(spec.architecture, batch, seed, range(size), draws)

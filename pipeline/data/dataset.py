@@ -102,8 +102,8 @@ class TrainingData:
             raise UserError(f"{self.url} has no windows with actions to train on: {cause}")
         video = _mix_video(self._pools(Role.VIDEO), sum(pool.quota for pool in demos), self.settings.video_share)
         self.training = demos + video
-        self.validation = self._pools(Role.VALIDATION)
-        self.validation_or_demos = self.validation or demos
+        self.validation = self._pools(Role.VALIDATION, clean=True)
+        self.validation_or_demos = self.validation or self._pools(Role.DEMO, clean=True)
         self.epoch_size = sum(pool.quota for pool in self.training)
         self.validation_size = sum(pool.quota for pool in self.validation_or_demos)
 
@@ -112,16 +112,19 @@ class TrainingData:
         quotas = [pool.quota for pool in self.training]
         self.fingerprint = digest([content, (splits, quotas)])
 
-    def _pools(self, role: Role) -> list[EpisodePool]:
-        """Returns a pool for each source that has episodes of that `role`."""
+    def _pools(self, role: Role, clean: bool = False) -> list[EpisodePool]:
+        """Returns a pool for each source that has episodes of that `role`. A `clean` one has no augmented window."""
         pools = []
         for source, (index, roles) in enumerate(zip(self._indexes, self._roles, strict=True)):
             chosen = roles == role
             if chosen.any():
-                offsets = np.cumsum([0, *index.episodes["windows"][chosen]])
+                step = index.source.copies * (index.source.clean_every if clean else 1)
+                copies = 1 if clean else index.source.copies
+                offsets = np.cumsum([0, *-(-index.episodes["windows"][chosen] // step)])
                 weight = 1 if role == Role.VALIDATION else self.settings.weights.get(index.source.name, 1)
                 quota = max(1, round(int(offsets[-1]) * weight))
-                pools.append(EpisodePool(source, role != Role.VIDEO, index.first_windows[chosen], offsets, quota))
+                first_rows = index.first_windows[chosen]
+                pools.append(EpisodePool(source, role != Role.VIDEO, first_rows, offsets, quota, step, copies))
         return pools
 
     def _refuse_unused_settings(self) -> None:

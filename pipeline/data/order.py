@@ -49,6 +49,8 @@ class EpisodePool(NamedTuple):
     first_rows: np.ndarray  # each episode's first row in the source's index of windows
     offsets: np.ndarray  # 0, and then the running count of the episodes' windows
     quota: int  # how many samples the pool gives in an epoch
+    step: int = 1  # the rows from one window to the next
+    copies: int = 1  # how many rows, from a window's first, hold the copies of it that are used
 
     @property
     def episodes(self) -> int:
@@ -93,5 +95,7 @@ class SampleOrder:
         if pool.quota % pool.windows:
             window = permute(window, pool.windows, (self.seed, lap, pool_number))
         episode = pool.offsets.searchsorted(window, "right") - 1
-        row = int(pool.first_rows[episode] + window - pool.offsets[episode])
+        # Each time that a window comes, it is its next augmented copy.
+        copy = (lap + window) % pool.copies
+        row = int(pool.first_rows[episode] + (window - pool.offsets[episode]) * pool.step + copy)
         return WindowRef(pool.source, row, pool.has_actions)

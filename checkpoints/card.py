@@ -11,7 +11,6 @@ import numpy as np
 
 from wamkit.checkpoints.folder import CARD, PLOT, ModelConfig
 from wamkit.configs.errors import UserError
-from wamkit.configs.spec import HORIZON
 
 # A folder knows neither where it is nor its name on the Hub. `wam publish` puts the name here.
 THIS_FOLDER = 'from_pretrained(".")  # in this folder'
@@ -123,7 +122,7 @@ def _inputs_and_outputs(config: ModelConfig) -> str:
     rows = [(tile.camera, f"RGB, uint8, of any size; resized to {tile.height}×{tile.width}") for tile in inputs.tiles]
     rows.append(("State", f"{inputs.state_dim} values, {units}" if inputs.state_dim else "none"))
     rows.append(("Prompt", inputs.prompt))
-    rows.append(("Actions", f"{HORIZON} steps at {inputs.fps:g} Hz, each of {inputs.action_dim} values {units}"))
+    rows.append(("Actions", f"{inputs.horizon} steps at {inputs.fps:g} Hz, each of {inputs.action_dim} values {units}"))
     if inputs.action_names:
         rows.append(("Action values", ", ".join(inputs.action_names)))
     if inputs.state_names:

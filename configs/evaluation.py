@@ -5,7 +5,6 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from wamkit.configs.base import CommaList, Frozen
-from wamkit.configs.spec import HORIZON
 
 PAPER_SEED = 42
 EvalProtocol = Literal["default", "paper", "paper-like"]
@@ -39,7 +38,7 @@ class EvalSettings(Frozen):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(
         default=0, description="The seed of the scenes and of the policy's noise."
     )
-    replan: Annotated[int, Field(ge=1, le=HORIZON)] = Field(
+    replan: PositiveInt = Field(
         default=10,
         description="The number of actions of each chunk that are executed before the policy is asked again.",
     )

@@ -8,13 +8,9 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SerializerFunct
 from wamkit.configs.base import Frozen
 from wamkit.configs.model import Architecture
 
-HORIZON = 32  # actions in a chunk
-FRAME_STRIDE = 4  # a window's video frames are t, t+4, …, t+32
-WINDOW_FRAMES = HORIZON // FRAME_STRIDE + 1
 LATENT_CHANNELS = 48
 SPACE_FACTOR = 16  # pixels to a latent cell, along each side
 TIME_FACTOR = 4  # video frames to a latent frame, after the first
-LATENT_FRAMES = (WINDOW_FRAMES - 1) // TIME_FACTOR + 1
 PATCH = 2  # latent cells to a token, along each side
 # An action or state value with a smaller range counts as constant. Stretching it would make sensor noise a signal.
 MIN_RANGE = 1e-4
@@ -114,6 +110,11 @@ class Inputs(StoredRecord):
         """The height and width of the latents that the model reads: those of the canvas, or else of the image."""
         height, width = self.canvas or self.image_size
         return height // SPACE_FACTOR, width // SPACE_FACTOR
+
+    @property
+    def latent_shape(self) -> tuple[int, int, int]:
+        """The frames, height and width of the latents of a window that the model reads."""
+        return self.latent_frames, *self.latent_size
 
 
 class Statistics(Frozen):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wamkit.configs.spec import FRAME_STRIDE, HORIZON, WINDOW_FRAMES, Inputs, Tile
+from wamkit.configs.spec import Inputs, Tile
 from wamkit.configs.system.machine import usable_cores
 from wamkit.data_prep.images import resize, tile_images
 from wamkit.data_prep.sources.base import SourceReader
@@ -37,7 +37,7 @@ class FrameBlock(NamedTuple):
 
     starts: np.ndarray  # [B]
     frames: Tensor  # uint8 [N, 3, H, W]
-    windows: Tensor  # [B, 9] into `frames`
+    windows: Tensor  # [B, T] into `frames`
 
 
 def read_blocks(
@@ -55,7 +55,7 @@ def read_blocks(
     """
     stride = reader.settings.stride
     starts = np.arange(segment.start, segment.stop, stride)
-    numbers = np.minimum(starts[:, None] + FRAME_STRIDE * np.arange(WINDOW_FRAMES), segment.episode.length - 1)
+    numbers = np.minimum(_frame_numbers(starts, inputs), segment.episode.length - 1)
     wanted = np.unique(numbers).tolist()
     # A decoder's own threads cost more than they give while other cameras and the next episode keep the cores busy.
     threads = min(4, max(1, usable_cores() // (2 * len(cameras))))
@@ -94,6 +94,11 @@ def read_blocks(
             yield FrameBlock(block_starts, torch.from_numpy(frames), torch.from_numpy(windows.reshape(block.shape)))
 
 
+def _frame_numbers(starts: np.ndarray, inputs: Inputs) -> np.ndarray:
+    """Returns the numbers [B, T] of the video frames of the windows at `starts`. Some may be past the episode's end."""
+    return starts[:, None] + inputs.frame_stride * np.arange(inputs.video_frames)
+
+
 def _resized(reader: SourceReader, camera: str, request: FrameRequest, tile: Tile, stop: Event) -> Frames:
     with closing(reader.checked_frames(camera, request)) as frames:
         for frame in frames:
@@ -113,16 +118,16 @@ def _crop_portrait(frame: np.ndarray, tile: Tile) -> np.ndarray:
     return frame[(height - keep) // 2 :][:keep] if height > width and keep < height else frame
 
 
-def window_tensors(starts: np.ndarray, length: int, rows: EpisodeRows) -> dict[str, Tensor]:
+def window_tensors(starts: np.ndarray, length: int, rows: EpisodeRows, inputs: Inputs) -> dict[str, Tensor]:
     """Returns all tensors but the latents, for the windows at `starts` in an episode of `length` `rows`.
 
     Past the episode's end, the last action repeats and is flagged as padding.
     """
-    steps = starts[:, None] + np.arange(HORIZON + 1)
-    arrays = {"frame_is_pad": steps[:, ::FRAME_STRIDE] >= length}
+    steps = starts[:, None] + np.arange(inputs.horizon)
+    arrays = {"frame_is_pad": _frame_numbers(starts, inputs) >= length}
     if rows.actions is not None:
-        arrays["actions"] = rows.actions[np.minimum(steps[:, :HORIZON], length - 1)]
-        arrays["action_is_pad"] = steps[:, :HORIZON] >= length
+        arrays["actions"] = rows.actions[np.minimum(steps, length - 1)]
+        arrays["action_is_pad"] = steps >= length
     if rows.states is not None:
         arrays["state"] = rows.states[starts]
     return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -12,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from wamkit.configs.errors import UserError
+from wamkit.configs.spec import Inputs
 from wamkit.configs.system.retry import storage_errors
 from wamkit.data_prep import progress, shards
 from wamkit.data_prep.encoders import TINY, load_text_encoder, load_video_encoder
@@ -106,7 +107,7 @@ def _window_parts(
             with shards.WindowWriter(plan.out, source.source, part) as writer:
                 for segment in source.parts[part]:
                     try:
-                        for count in _write_segment(source, segment, next(decoded), encoder, writer):
+                        for count in _write_segment(source, segment, next(decoded), encoder, writer, plan.inputs):
                             bar.update(count)
                     except BrokenEpisode as error:
                         _skip(plan, source, segment, str(error), writer)
@@ -134,6 +135,7 @@ def _write_segment(
     decoded: Iterable[Decoded],
     encoder: VideoEncoder,
     writer: shards.WindowWriter,
+    inputs: Inputs,
 ) -> Iterator[int]:
     """Encodes and writes what `_decode` yielded, and yields the number of windows in each block."""
     episode, start, stop = segment
@@ -149,7 +151,7 @@ def _write_segment(
             writer.begin(label, stop - start, actions, states)
             continue
         latents = _require_finite(encoder.encode_windows(item.frames, item.windows).to(LATENT_DTYPE).cpu(), "VAE")
-        tensors = {"latents": latents, **window_tensors(item.starts, episode.length, rows)}
+        tensors = {"latents": latents, **window_tensors(item.starts, episode.length, rows, inputs)}
         texts = [(frame, rows.instructions[frame]) for frame in item.starts.tolist()]
         writer.add_many([(frame, text, source.instruction_number(text)) for frame, text in texts], tensors)
         yield len(item.starts)

@@ -16,7 +16,6 @@ import torch
 from fastwam_peer import Peer
 
 from wamkit.configs.errors import UserError
-from wamkit.configs.spec import WINDOW_FRAMES
 from wamkit.data_prep.encoders import TINY
 from wamkit.launchers.cli import report_errors
 from wamkit.pipeline.bench import chunk, prepare, step
@@ -61,7 +60,7 @@ class Comparison:
     def prepare(self) -> Figures:
         """All of our `prepare`, and Fast-WAM's VAE alone on windows that are ready, which its loader can only slow."""
         dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
-        shape = (self.args.batch, 3, WINDOW_FRAMES, *self.spec.inputs.image_size)
+        shape = (self.args.batch, 3, self.spec.inputs.video_frames, *self.spec.inputs.image_size)
         work = partial(self.peer.vae(dtype).encode, torch.rand(shape, device=self.device, dtype=dtype), self.device)
         with torch.no_grad():
             theirs = measure(work, self.device, self.args.repeats)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from wamkit.checkpoints.folder import DTYPES
 from wamkit.configs.files import read_yaml
-from wamkit.configs.spec import HORIZON, LATENT_CHANNELS, LATENT_FRAMES, TIME_FACTOR, WINDOW_FRAMES, ModelSpec
+from wamkit.configs.spec import LATENT_CHANNELS, TIME_FACTOR, Inputs, ModelSpec
 from wamkit.pipeline.bench import encoders
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 
@@ -34,12 +34,13 @@ class ReadyLatents(nn.Module):
 
     temporal_downsample_factor = TIME_FACTOR
 
-    def __init__(self, latent_size: tuple[int, int], random: Callable[..., Tensor]) -> None:
+    def __init__(self, inputs: Inputs, random: Callable[..., Tensor]) -> None:
         super().__init__()
-        self._latents = cache(lambda size, frames: random(size, LATENT_CHANNELS, frames, *latent_size))
+        self._latents = cache(lambda size, frames: random(size, LATENT_CHANNELS, frames, *inputs.latent_size))
+        self._frames = inputs.latent_frames
 
     def encode(self, videos: Any, **_: Any) -> Tensor:
-        return self._latents(len(videos), LATENT_FRAMES if videos[0].shape[1] > 1 else 1)
+        return self._latents(len(videos), self._frames if videos[0].shape[1] > 1 else 1)
 
 
 class Peer:
@@ -72,7 +73,7 @@ class Peer:
         return self._class("fastwam", "FastWAM")(
             *experts.values(),
             self._class("mot", "MoT")(experts, mot_checkpoint_mixed_attn=False),
-            self.vae(self.dtype) if with_vae else ReadyLatents(spec.inputs.latent_size, self._random),
+            self.vae(self.dtype) if with_vae else ReadyLatents(spec.inputs, self._random),
             text_dim=inputs.text_dim,
             proprio_dim=inputs.state_dim,
             device=self.device,
@@ -82,11 +83,11 @@ class Peer:
     def loss(self, model: Any, spec: ModelSpec, size: int) -> Callable[[], Tensor]:
         inputs = spec.inputs
         sample = self._context(spec, size) | {
-            "video": self._random(1).expand(size, 3, WINDOW_FRAMES, *inputs.image_size),  # only its shape is read
-            "action": self._random(size, HORIZON, inputs.action_dim),
-            "proprio": self._random(size, HORIZON, inputs.state_dim),
-            "action_is_pad": torch.zeros(size, HORIZON, dtype=torch.bool, device=self.device),
-            "image_is_pad": torch.zeros(size, WINDOW_FRAMES, dtype=torch.bool, device=self.device),
+            "video": self._random(1).expand(size, 3, inputs.video_frames, *inputs.image_size),  # only its shape is read
+            "action": self._random(size, inputs.horizon, inputs.action_dim),
+            "proprio": self._random(size, inputs.horizon, inputs.state_dim),
+            "action_is_pad": torch.zeros(size, inputs.horizon, dtype=torch.bool, device=self.device),
+            "image_is_pad": torch.zeros(size, inputs.video_frames, dtype=torch.bool, device=self.device),
         }
         return lambda: model.training_loss(sample)[0]
 
@@ -97,7 +98,7 @@ class Peer:
         def act() -> Tensor:
             # Compiled graphs keep their results until the next such mark, and the action steps read the video's.
             torch.compiler.cudagraph_mark_step_begin()
-            return model.infer_action(None, image, HORIZON, state, **options)["action"]
+            return model.infer_action(None, image, spec.inputs.horizon, state, **options)["action"]
 
         return act
 

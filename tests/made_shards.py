@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from wamkit.configs.spec import HORIZON, WINDOW_FRAMES, Encoders, Inputs, Tile
+from wamkit.configs.spec import Encoders, Inputs, Tile
 from wamkit.data_prep import shards
 
 INPUTS = Inputs(
@@ -26,8 +26,8 @@ def window(mark, episode, frame, frames, actions=True, state=True):
     """Channels 0 to 2 of its latents, and its actions, are (mark, episode, frame); its state is (episode, frame)."""
     latents = torch.zeros(48, 3, 2, 4, dtype=torch.bfloat16)
     latents[:3] = torch.tensor([mark, episode, frame])[:, None, None, None]
-    tensors = {"latents": latents, "frame_is_pad": frame + 4 * torch.arange(WINDOW_FRAMES) >= frames}
-    steps = frame + torch.arange(HORIZON)
+    tensors = {"latents": latents, "frame_is_pad": frame + 4 * torch.arange(INPUTS.video_frames) >= frames}
+    steps = frame + torch.arange(INPUTS.horizon)
     if actions:
         tensors["actions"] = torch.from_numpy(actions_of(mark, episode, frames))[steps.clamp(max=frames - 1)]
         tensors["action_is_pad"] = steps >= frames

@@ -135,7 +135,7 @@ def test_a_policys_fault_stops_the_evaluation_and_is_no_outcome(actions, message
     [
         (["--tasks=wlak"], "did you mean walk?"),
         (["--groups=steep"], "choose from flat"),
-        (["--replan=33"], "less than or equal to 32"),
+        (["--replan=0"], "greater than 0"),
         (["--protocol=paper", "--seed=1"], "--protocol paper fixes"),
         (["--benchmark=metaworld", "--protocol=paper"], "no protocol for metaworld"),
         (["--benchmark=metaworld", "--max-steps=900"], "cannot lengthen an episode"),

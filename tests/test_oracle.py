@@ -40,7 +40,7 @@ def oracle_model(dtype=torch.float32, **settings):
     architecture = Architecture(**{k: v for k, v in SHAPE.items() if k in Architecture.model_fields}, **settings)
     with torch.device("meta"):
         model = WorldActionModel(
-            architecture, SHAPE["text_dim"], SHAPE["action_dim"], SHAPE["state_dim"], SHAPE["latent"][1:]
+            architecture, SHAPE["text_dim"], SHAPE["action_dim"], SHAPE["state_dim"], SHAPE["latent"]
         )
     return load_weights(model, read_fastwam(FOLDER / "checkpoint.pt"), torch.device("cpu"), dtype, "the oracle")
 
@@ -113,7 +113,7 @@ def as_in_validation(model, imagine):
 
 @torch.inference_mode()
 def as_in_a_policy(model, imagine):
-    chunk = ActionSampler(model, SHAPE["latent"][1:], SHAPE["text_len"])
+    chunk = ActionSampler(model, SHAPE["latent"], GIVEN["action_noise"].shape[1], SHAPE["text_len"])
     texts = [chunk.text_kv(text[:length]) for text, length in zip(GIVEN["text"], GIVEN["text_length"], strict=True)]
     given = PolicyInputs(
         GIVEN["latents"][:, :, :1], GIVEN["state"], GIVEN["video_noise"][:, :, 1:], GIVEN["action_noise"]

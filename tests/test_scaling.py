@@ -15,7 +15,7 @@ from wamkit.checkpoints import store
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
 from wamkit.configs.model import Architecture
-from wamkit.configs.spec import HORIZON, Scaling, Statistics
+from wamkit.configs.spec import Scaling, Statistics
 from wamkit.data_prep import shards
 from wamkit.launchers.cli import main
 from wamkit.pipeline import Policy
@@ -27,7 +27,7 @@ from wamkit.pipeline.training.resume import plan_session
 
 
 def chunks_of(actions):
-    steps = np.arange(len(actions))[:, None] + np.arange(HORIZON)
+    steps = np.arange(len(actions))[:, None] + np.arange(32)
     return actions[steps.clip(max=len(actions) - 1)]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from wamkit.configs.data import LoaderSettings
 from wamkit.configs.errors import UserError
-from wamkit.configs.spec import HORIZON, Inputs, Statistics
+from wamkit.configs.spec import Inputs, Statistics
 from wamkit.configs.system import storage
 from wamkit.data_prep.shards import moments
 from wamkit.data_prep.shards.layout import read_version
@@ -151,8 +151,8 @@ class _ItemReader:
             "latents": tensors["latents"],
             "frame_is_pad": tensors["frame_is_pad"],
             "tile_is_filled": torch.tensor(index.source.tiles),
-            "actions": tensors["actions"] if has_actions else torch.zeros(HORIZON, inputs.action_dim),
-            "action_is_pad": tensors["action_is_pad"] if has_actions else torch.ones(HORIZON, dtype=torch.bool),
+            "actions": tensors["actions"] if has_actions else torch.zeros(inputs.horizon, inputs.action_dim),
+            "action_is_pad": tensors["action_is_pad"] if has_actions else torch.ones(inputs.horizon, dtype=torch.bool),
             "has_actions": has_actions,
             "state": tensors["state"] if has_state else torch.zeros(inputs.state_dim),
             "has_state": has_state,

@@ -7,7 +7,6 @@ import torch
 from PIL import Image, ImageDraw
 
 from wamkit.configs.errors import UserError
-from wamkit.configs.spec import FRAME_STRIDE
 from wamkit.configs.system import storage
 from wamkit.data_prep.encoders import load_video_encoder
 from wamkit.data_prep.shards.reader import ShardSet
@@ -37,7 +36,9 @@ def draw_window(shards: ShardSet, number: int, out: str, encoders: str | None = 
         left = position % COLUMNS * width
         top = position // COLUMNS * (height + CAPTION)
         picture.paste(Image.fromarray(frame), (left, top + CAPTION))
-        caption = "past the end" if is_pad else f"frame {label['frame'] + position * FRAME_STRIDE}"
+        caption = (
+            "past the end" if is_pad else f"frame {label['frame'] + position * shards.manifest.inputs.frame_stride}"
+        )
         ImageDraw.Draw(picture).text((left + 2, top + 1), caption, fill="red" if is_pad else "black")
     with storage.writing(out) as path:
         picture.save(path, "PNG")

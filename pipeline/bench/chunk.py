@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from wamkit.checkpoints.folder import DTYPES
-from wamkit.configs.spec import HORIZON, LATENT_FRAMES, ModelSpec
+from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.bench.encoders import vae_flops
 from wamkit.pipeline.bench.measure import (
     Figures,
@@ -77,8 +77,8 @@ def _floor_seconds(spec: ModelSpec, size: int, floor: Floor, dtype: torch.dtype)
     """Returns each expert's least time. A pass must multiply tokens by weights and read those; the slower counts."""
     architecture = spec.architecture
     model = WorldActionModel.on_meta(spec)
-    frame_tokens = video_tokens(spec) // LATENT_FRAMES
-    tokens = frame_tokens * (LATENT_FRAMES if architecture.row.sees_future else 1)
+    frame_tokens = video_tokens(spec) // spec.inputs.latent_frames
+    tokens = frame_tokens * (spec.inputs.latent_frames if architecture.row.sees_future else 1)
     full_pass = matrix_parameters(model.video.blocks)
     last_pass = kv_pass_parameters(spec)
 
@@ -89,7 +89,7 @@ def _floor_seconds(spec: ModelSpec, size: int, floor: Floor, dtype: torch.dtype)
         # The current frame's tokens come out the same in every pass, so only one needs them.
         "video": (architecture.row.video_steps - 1) * one_pass(full_pass, tokens - frame_tokens)
         + one_pass(last_pass, tokens),
-        "action": architecture.action_steps * one_pass(matrix_parameters(model.action.blocks), HORIZON),
+        "action": architecture.action_steps * one_pass(matrix_parameters(model.action.blocks), spec.inputs.horizon),
     }
 
 

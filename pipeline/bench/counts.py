@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map
 
 from wamkit.configs.settings import Settings
-from wamkit.configs.spec import WINDOW_FRAMES, ModelSpec
+from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.bench.counting import WorkCounter, saved_bytes
 from wamkit.pipeline.bench.encoders import vae_flops
 from wamkit.pipeline.bench.measure import Figures, rounded
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> Figures:
         **compiled,
         "uncompiled": plain,
         "vae_frame_tflop": rounded(vae_flops(spec.inputs, 1) / 1e12),
-        "vae_window_tflop": rounded(vae_flops(spec.inputs, WINDOW_FRAMES) / 1e12),
+        "vae_window_tflop": rounded(vae_flops(spec.inputs, spec.inputs.video_frames) / 1e12),
     }
 
 

@@ -16,7 +16,7 @@ from av.video.reformatter import VideoReformatter
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.settings import Settings
-from wamkit.configs.spec import WINDOW_FRAMES, Inputs, Tile
+from wamkit.configs.spec import Inputs, Tile
 from wamkit.data_prep import prepare as steps
 from wamkit.data_prep.encoders import TINY
 from wamkit.data_prep.worker import run_jobs
@@ -120,7 +120,7 @@ def _measure(source: Path, windows: int, settings: Settings, repeats: int, trace
     }
     if inputs.encoders.name != TINY:
         floor = Floor.of(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
-        figures |= floor.report(floor.seconds(windows * vae_flops(inputs, WINDOW_FRAMES)), 1000 * ours)
+        figures |= floor.report(floor.seconds(windows * vae_flops(inputs, inputs.video_frames)), 1000 * ours)
     if trace:
         write_trace(prepare, device, trace)
         shutil.rmtree(out)

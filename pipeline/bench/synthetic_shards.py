@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import torch
 
-from wamkit.configs.spec import HORIZON, LATENT_CHANNELS, LATENT_FRAMES, WINDOW_FRAMES, Inputs
+from wamkit.configs.spec import LATENT_CHANNELS, Inputs
 from wamkit.data_prep import shards
 from wamkit.data_prep.shards.layout import MANIFEST, index_path, version_path
 from wamkit.data_prep.shards.staging import StagingArea
@@ -66,15 +66,15 @@ def _write_records(url: str, inputs: Inputs, texts: int) -> None:
         publish()
     for number in range(PARTS):
         with shards.WindowWriter(url, source, number) as part:
-            actions = random(PART_WINDOWS + HORIZON, inputs.action_dim)
+            actions = random(PART_WINDOWS + inputs.horizon, inputs.action_dim)
             state = random(PART_WINDOWS, inputs.state_dim)
             part.begin(shards.EpisodeRecord(number, str(number), "task"), PART_WINDOWS, actions.numpy(), state.numpy())
             for frame in range(PART_WINDOWS):
                 tensors = {
-                    "latents": random(LATENT_CHANNELS, LATENT_FRAMES, *inputs.latent_size).bfloat16(),
-                    "frame_is_pad": torch.zeros(WINDOW_FRAMES, dtype=torch.bool),
-                    "actions": actions[frame : frame + HORIZON],
-                    "action_is_pad": torch.zeros(HORIZON, dtype=torch.bool),
+                    "latents": random(LATENT_CHANNELS, inputs.latent_frames, *inputs.latent_size).bfloat16(),
+                    "frame_is_pad": torch.zeros(inputs.video_frames, dtype=torch.bool),
+                    "actions": actions[frame : frame + inputs.horizon],
+                    "action_is_pad": torch.zeros(inputs.horizon, dtype=torch.bool),
                     "state": state[frame],
                 }
                 part.add(frame, "instruction 0", 0, tensors)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from wamkit.configs.data import DataSettings
 from wamkit.configs.model import Architecture
-from wamkit.configs.spec import HORIZON, SPACE_FACTOR, Inputs, Scaling
+from wamkit.configs.spec import SPACE_FACTOR, Inputs, Scaling
 from wamkit.data_prep.shards import ShardSet
 from wamkit.pipeline.data.normalization import LIMIT, Normalizer
 from wamkit.pipeline.data.order import SampleOrder, WindowRef
@@ -119,8 +119,10 @@ class BatchLoader:
 
     def _actions(self, windows: list[Window], has_actions: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the normalised actions [B, K, A], and which of them [B, K] lie past the episode's end."""
-        is_pad = _stack(windows, "action_is_pad", torch.zeros(HORIZON, dtype=torch.bool)) & has_actions[:, None]
-        actions = _stack(windows, "actions", torch.zeros(HORIZON, self._inputs.action_dim))
+        is_pad = (
+            _stack(windows, "action_is_pad", torch.zeros(self._inputs.horizon, dtype=torch.bool)) & has_actions[:, None]
+        )
+        actions = _stack(windows, "actions", torch.zeros(self._inputs.horizon, self._inputs.action_dim))
         actions = actions.masked_fill(is_pad[..., None] & self._pads_with_zero, 0)
         actions = self._action_normalizer.normalize(actions, self._action_limit)
         # Padding is no target, but the model reads it, and a value of 0 may lie far outside the data.

@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from wamkit.configs.spec import HORIZON
 from wamkit.data_prep.shards import ShardSet
 
 # Simple-WAM's few-shot draw for LIBERO is seeded by each suite's place in this list, and by its path.
@@ -80,7 +79,7 @@ def _episode_moments(shards: ShardSet, source: int, part: str, episode: int) -> 
         # Step j of all chunks holds the episode without its first j actions, and with its last one j more times.
         start = int(index.first_windows[episode])
         first, last = (shards.window(source, at)["actions"].numpy() for at in (start, start + row["windows"] - 1))
-        dropped = first[: HORIZON - 1] - mean
+        dropped = first[: shards.manifest.inputs.horizon - 1] - mean
         repeated = last[-1] - mean
         sums = np.vstack([sums, np.cumsum(repeated - dropped, 0)])
         squares = squares + np.vstack([sums[:1], np.cumsum(repeated**2 - dropped**2, 0)])

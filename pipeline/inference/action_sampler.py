@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from wamkit.configs.spec import HORIZON, LATENT_FRAMES
 from wamkit.data_prep.encoders.base import VideoEncoder
 from wamkit.pipeline.model.attention import KeysValues
 from wamkit.pipeline.model.experts import Context
@@ -36,23 +35,29 @@ class ActionSampler:
 
     Args:
         model: The model, on the device and in the precision in which it will act.
-        latent_size: The height and width of a latent frame.
+        latent_shape: The frames, height and width of a window's latents.
+        horizon: The number of actions in a chunk.
         text_len: The number of text tokens that the model reads.
         video: The encoder for the frames. Without one, the caller passes latents.
     """
 
     def __init__(
-        self, model: WorldActionModel, latent_size: Sequence[int], text_len: int, video: VideoEncoder | None = None
+        self,
+        model: WorldActionModel,
+        latent_shape: Sequence[int],
+        horizon: int,
+        text_len: int,
+        video: VideoEncoder | None = None,
     ) -> None:
         self.model = model
         self.text_len = text_len
         self.video = video
         self.device = model.action.head.weight.device
         self.dtype = model.action.head.weight.dtype
-        future = (LATENT_FRAMES - 1, *latent_size)
+        future = (latent_shape[0] - 1, *latent_shape[1:])
         with torch.no_grad():
-            self._act_schedule = SamplingSchedule.build(model, future, HORIZON, False, self.device)
-            self._imagine_schedule = SamplingSchedule.build(model, future, HORIZON, True, self.device)
+            self._act_schedule = SamplingSchedule.build(model, future, horizon, False, self.device)
+            self._imagine_schedule = SamplingSchedule.build(model, future, horizon, True, self.device)
 
     def text_kv(self, embedding: Tensor) -> Tensor:
         """Returns the keys and values [Y, 2, tokens + 1, h, d] of an instruction's `embedding` [tokens, E].

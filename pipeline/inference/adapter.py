@@ -7,7 +7,7 @@ import numpy as np
 
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.serve import ServeSettings
-from wamkit.configs.spec import HORIZON, Inputs, ModelSpec
+from wamkit.configs.spec import Inputs, ModelSpec
 from wamkit.data_prep.sources.base import match_camera, same_rate
 from wamkit.pipeline.inference import wire
 from wamkit.pipeline.inference.noise import TorchSeed
@@ -77,7 +77,7 @@ class ClientAdapter:
             "cameras": list(self.cameras.values()),
             **inputs.model_dump(include={"fps", "action_dim", "state_dim"}),
             **inputs.model_dump(mode="json", include={"action_names", "state_names"}, exclude_defaults=True),
-            "action_horizon": HORIZON,
+            "action_horizon": inputs.horizon,
         }
         own = self._require_dict("metadata", self.preset.metadata())
         if clashes := sorted(shared.keys() & own.keys()):

@@ -53,7 +53,8 @@ class ChunkExecutor:
             use_attention(model, "attention", attention, self.device)
             if fp8:
                 quantize(model)
-            self.sampler = ActionSampler(model, spec.inputs.latent_size, spec.inputs.text_len, sampler_video)
+            inputs = spec.inputs
+            self.sampler = ActionSampler(model, inputs.latent_shape, inputs.horizon, inputs.text_len, sampler_video)
         self._kernels = ["fp8" if fp8 else str(self.sampler.dtype), attention]
         self.instructions = InstructionCache(text, spec.inputs, self.sampler.text_kv)
         self.graphs: ChunkGraphs | None = None

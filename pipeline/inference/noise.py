@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wamkit.configs.spec import HORIZON, LATENT_CHANNELS, LATENT_FRAMES, Inputs
+from wamkit.configs.spec import LATENT_CHANNELS, Inputs
 
 
 class TorchSeed(int):
@@ -19,11 +19,11 @@ def draw_noise(seed: int | None, inputs: Inputs, future: bool) -> tuple[Tensor, 
         inputs: The model's sizes.
         future: Whether the video's noise is needed. If not, it has no frames.
     """
-    action_shape = (HORIZON, inputs.action_dim)
-    frames = LATENT_FRAMES - 1 if future else 0
+    action_shape = (inputs.horizon, inputs.action_dim)
+    frames = inputs.latent_frames - 1 if future else 0
     if isinstance(seed, TorchSeed):
         # Their code seeds a generator for each, and also draws the current frame, which it then replaces.
-        video = _torch_noise(seed, (LATENT_CHANNELS, LATENT_FRAMES, *inputs.latent_size))
+        video = _torch_noise(seed, (LATENT_CHANNELS, inputs.latent_frames, *inputs.latent_size))
         return video[:, 1 : 1 + frames], _torch_noise(seed, action_shape)
     generator = np.random.Generator(np.random.SFC64(seed))
     action = torch.from_numpy(generator.standard_normal(action_shape, np.float32))

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from wamkit.checkpoints.folder import ActingPrecision
 from wamkit.configs.errors import UserError
-from wamkit.configs.spec import HORIZON, ModelSpec
+from wamkit.configs.spec import ModelSpec
 from wamkit.configs.train import AttentionBackend
 from wamkit.data_prep.encoders.base import TextEncoder, VideoEncoder
 from wamkit.pipeline.data.normalization import Normalizer
@@ -198,7 +198,7 @@ class Policy:
             The actions as float32 [requests, 32, action size]. Check that they are finite before a robot gets them.
         """
         if not requests:
-            return np.empty((0, HORIZON, self.spec.inputs.action_dim), np.float32)
+            return np.empty((0, self.spec.inputs.horizon, self.spec.inputs.action_dim), np.float32)
         if not self.executor.is_warm:
             self.warm_up(min(len(requests), FIRST_BATCH))
         return self._to_robot_units(self.executor.run(requests))

@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import PrepareSettings
-from wamkit.configs.spec import HORIZON
 from wamkit.configs.system import storage
 from wamkit.data_prep.sources import find_sources
 from wamkit.data_prep.sources.base import FrameRequest, SourceEpisode, SourceReader, same_rate
@@ -63,8 +62,8 @@ def replay(policy: ReplayPolicy, source: str, settings: PrepareSettings, number:
     Raises:
         UserError: The episode is missing or broken, or is not of the robot that the model was trained on.
     """
-    if not 1 <= replan <= HORIZON:
-        raise UserError(f"--replan should be from 1 to {HORIZON}")
+    if not 1 <= replan <= policy.spec.inputs.horizon:
+        raise UserError(f"--replan should be from 1 to {policy.spec.inputs.horizon}")
     reader = _open_source(policy, source, settings)
     cameras = reader.choose_cameras() if reader.settings.cameras else list(map(reader.find_camera, policy.cameras))
     if len(cameras) != len(policy.cameras):

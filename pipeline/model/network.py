@@ -1,12 +1,12 @@
 """The world action model, which joins the video expert and the action expert. Shape letters are in batch.py."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from wamkit.configs.model import Architecture
-from wamkit.configs.spec import LATENT_CHANNELS, LATENT_FRAMES, ModelSpec
+from wamkit.configs.spec import LATENT_CHANNELS, ModelSpec
 from wamkit.pipeline.model.attention import KeysValues
 from wamkit.pipeline.model.batch import Conditions
 from wamkit.pipeline.model.experts import ActionExpert, Context, TimeConditioning, VideoExpert
@@ -25,11 +25,11 @@ class WorldActionModel(nn.Module):
         text_dim: E, the width of the text embeddings.
         action_dim: A, the number of values in an action.
         state_dim: S, the number of values in a state. It is 0 for a model without one.
-        latent_size: H and W, the rows and columns of a latent frame.
+        latent_shape: T, H and W, the frames, rows and columns of a window's latents.
     """
 
     def __init__(
-        self, architecture: Architecture, text_dim: int, action_dim: int, state_dim: int, latent_size: tuple[int, int]
+        self, architecture: Architecture, text_dim: int, action_dim: int, state_dim: int, latent_shape: Sequence[int]
     ) -> None:
         super().__init__()
         self.architecture = architecture
@@ -37,14 +37,14 @@ class WorldActionModel(nn.Module):
         self.video = VideoExpert(architecture, text_dim)
         self.action = ActionExpert(architecture, text_dim, action_dim)
         self.proprio_encoder = nn.Linear(state_dim, text_dim) if state_dim else None
-        self.future_queries = _FutureQueries(latent_size) if architecture.future == "queries" else None
+        self.future_queries = _FutureQueries(latent_shape) if architecture.future == "queries" else None
 
     @classmethod
     def on_meta(cls, spec: ModelSpec) -> "WorldActionModel":
         """Returns the model for `spec` on the meta device, where its weights have shapes but take no memory."""
         inputs = spec.inputs
         with torch.device("meta"):
-            return cls(spec.architecture, inputs.text_dim, inputs.action_dim, inputs.state_dim, inputs.latent_size)
+            return cls(spec.architecture, inputs.text_dim, inputs.action_dim, inputs.state_dim, inputs.latent_shape)
 
     def forward(
         self, latents: Tensor, actions: Tensor, tau_video: Tensor, tau_action: Tensor, conditions: Conditions
@@ -120,9 +120,9 @@ class WorldActionModel(nn.Module):
 class _FutureQueries(nn.Module):
     """A learned latent value for each place of the future."""
 
-    def __init__(self, latent_size: tuple[int, int]) -> None:
+    def __init__(self, latent_shape: Sequence[int]) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(LATENT_CHANNELS, LATENT_FRAMES - 1, *latent_size))
+        self.weight = nn.Parameter(torch.empty(LATENT_CHANNELS, latent_shape[0] - 1, *latent_shape[1:]))
 
     def forward(self, zeros: Tensor) -> Tensor:
         return zeros + self.weight

@@ -2,7 +2,7 @@
 
 import torch
 
-from wamkit.configs.spec import HORIZON, LATENT_CHANNELS, LATENT_FRAMES, WINDOW_FRAMES, ModelSpec
+from wamkit.configs.spec import LATENT_CHANNELS, ModelSpec
 from wamkit.pipeline.model.batch import Batch, Conditions, Noise, pack_text
 from wamkit.pipeline.model.flow import draw_noise
 
@@ -30,11 +30,11 @@ def synthetic_batch(
     text = pack_text(normal(min(tokens, inputs.text_len), inputs.text_dim).unbind(), range(size), inputs.text_len)
     robot = torch.zeros(size, dtype=torch.int64)
     batch = Batch(
-        latents=normal(LATENT_CHANNELS, LATENT_FRAMES, *inputs.latent_size),
-        frame_is_pad=torch.zeros(size, WINDOW_FRAMES, dtype=torch.bool),
+        latents=normal(LATENT_CHANNELS, inputs.latent_frames, *inputs.latent_size),
+        frame_is_pad=torch.zeros(size, inputs.video_frames, dtype=torch.bool),
         visible=torch.ones(size, *inputs.latent_size, dtype=torch.bool),
-        actions=normal(HORIZON, inputs.action_dim),
-        action_is_pad=torch.zeros(size, HORIZON, dtype=torch.bool),
+        actions=normal(inputs.horizon, inputs.action_dim),
+        action_is_pad=torch.zeros(size, inputs.horizon, dtype=torch.bool),
         has_actions=torch.ones(size, dtype=torch.bool),
         action_value_mask=torch.ones(size, inputs.action_dim, dtype=torch.bool),
         conditions=Conditions(*text, normal(inputs.state_dim), torch.ones(size, dtype=torch.bool), robot),

@@ -7,14 +7,14 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from wamkit.configs.spec import HORIZON, LATENT_FRAMES, PATCH, ModelSpec
+from wamkit.configs.spec import PATCH, ModelSpec
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 
 
 def video_tokens(spec: ModelSpec) -> int:
     """Returns the number of video tokens in a sample, the current frame's included."""
-    return LATENT_FRAMES * math.prod(spec.inputs.latent_size) // PATCH**2
+    return spec.inputs.latent_frames * math.prod(spec.inputs.latent_size) // PATCH**2
 
 
 def matrix_parameters(module: nn.Module) -> int:
@@ -36,14 +36,14 @@ def training_flops(spec: ModelSpec, draws: int = 1) -> int:
     """
     model = WorldActionModel.on_meta(spec)
     context_rows = min(PROMPT_TOKENS, spec.inputs.text_len) + 1
-    frame_tokens = video_tokens(spec) // LATENT_FRAMES
+    frame_tokens = video_tokens(spec) // spec.inputs.latent_frames
     kv_only_tokens = frame_tokens
     if spec.architecture.future != "noise":  # These ablations make a second pass, only for its keys and values.
         kv_only_tokens += video_tokens(spec)
     parameters_and_tokens = [
-        (matrix_parameters(model.video.blocks), frame_tokens * (LATENT_FRAMES - 1)),
+        (matrix_parameters(model.video.blocks), frame_tokens * (spec.inputs.latent_frames - 1)),
         (kv_pass_parameters(spec), kv_only_tokens),
-        (matrix_parameters(model.action.blocks), HORIZON * draws),
+        (matrix_parameters(model.action.blocks), spec.inputs.horizon * draws),
         (matrix_parameters(model.video.readers) + matrix_parameters(model.action.readers), context_rows),
     ]
     return sum(6 * parameters * tokens for parameters, tokens in parameters_and_tokens)

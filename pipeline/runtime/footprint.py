@@ -9,7 +9,7 @@ from wamkit.checkpoints.folder import DTYPES
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import validate
 from wamkit.configs.settings import Settings
-from wamkit.configs.spec import HORIZON, LATENT_FRAMES, ModelSpec
+from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.model.factory import model_to_train
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 from wamkit.pipeline.model.weights import WeightInfo, weight_table
@@ -118,7 +118,7 @@ class Footprint:
     def _tokens(self, settings: Settings) -> tuple[int, int]:
         """Returns how many tokens of a sample pass through the video expert, and through the action expert."""
         video_passes = 1 if self._spec.architecture.future == "noise" else 2  # The ablations take a second pass.
-        return video_passes * video_tokens(self._spec), settings.train.action_draws * HORIZON
+        return video_passes * video_tokens(self._spec), settings.train.action_draws * self._spec.inputs.horizon
 
     def _activation_values(self, settings: Settings) -> float:
         """Returns how many values the blocks keep of one sample for the backward pass."""
@@ -139,7 +139,9 @@ class Footprint:
         block += actions * (widths * model.action_width + (inners - 1) * inner + ffns * model.action_ffn / tensor_size)
         # Each draw has a copy of the video's keys and values. Compiled blocks recompute them if there are several.
         if not (compiled and draws > 1):
-            visible_tokens = video_tokens(self._spec) / (1 if model.row.sees_future else LATENT_FRAMES)
+            visible_tokens = video_tokens(self._spec) / (
+                1 if model.row.sees_future else self._spec.inputs.latent_frames
+            )
             block += 2 * draws * visible_tokens * inner
 
         # These are both experts' keys and values of the context, and the distinct rows that they are made from.

@@ -5,7 +5,7 @@ from typing import Any
 
 from wamkit.checkpoints.folder import DTYPES
 from wamkit.configs.settings import Settings
-from wamkit.configs.spec import HORIZON, LATENT_CHANNELS, LATENT_FRAMES, Encoders, Inputs, ModelSpec
+from wamkit.configs.spec import LATENT_CHANNELS, Encoders, Inputs, ModelSpec
 from wamkit.data_prep.encoders import TINY
 from wamkit.data_prep.encoders.tiny import TEXT_DIM
 from wamkit.data_prep.encoders.weights import UMT5_WIDTH
@@ -79,8 +79,8 @@ def estimate(settings: Settings, world: int, gpu_gb: float = 80) -> dict[str, An
 
 
 def _shard_bytes(inputs: Inputs, dataset: TrainingData | None) -> dict[str, float]:
-    latents = 2 * LATENT_CHANNELS * LATENT_FRAMES * math.prod(inputs.latent_size)
-    window = latents + 4 * (HORIZON * inputs.action_dim + inputs.state_dim) + TAR_BYTES
+    latents = 2 * LATENT_CHANNELS * inputs.latent_frames * math.prod(inputs.latent_size)
+    window = latents + 4 * (inputs.horizon * inputs.action_dim + inputs.state_dim) + TAR_BYTES
     if dataset is None:
         return {"shards_per_million_windows": 1e6 * window}
     text = 2 * min(PROMPT_TOKENS, inputs.text_len) * inputs.text_dim

@@ -54,10 +54,14 @@ def card_for_hub(card: bytes, repo: str, revision: str | None, config: ModelConf
 
 def _result_row(url: str, result: Any, config: ModelConfig) -> tuple[str, str, int]:
     match result:
-        case {"weights_hash": str(other)} if other != config.weights_hash:
+        case {"weights_hash": str(other)} if not config.has_weights(other):
             raise UserError(f"{url} is an evaluation of other weights")
+        case {"robot": str(other)} if config.origin.robot not in (None, other):
+            raise UserError(f"{url} is an evaluation of the robot {other}, and this model is of {config.origin.robot}")
         case {"success_rate": float(rate) | int(rate), "episodes": int(episodes)} if 0 <= rate <= 1:
-            return result.get("title") or result.get("benchmark", "unnamed"), f"{rate:.1%}", episodes
+            title = result.get("title") or result.get("benchmark", "unnamed")
+            robot = f" ({result['robot']})" if config.spec.robots and "robot" in result else ""
+            return f"{title}{robot}", f"{rate:.1%}", episodes
     raise UserError(f"{url} needs success_rate, from 0 to 1, and the number of episodes")
 
 

@@ -1,21 +1,29 @@
-"""A model folder: `config.json`, which is its manifest, the weights in safetensors files, and a model card."""
+"""A model folder: `config.json`, which is its manifest, the weights in safetensors files, and a model card.
+
+A run's checkpoint can be opened as the model folder that its export would be.
+"""
 
 import hashlib
 import json
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field
+from torch import Tensor
 
-from wamkit.checkpoints.tensors import TensorFiles
+from wamkit.checkpoints.origin import Origin, origin_of
+from wamkit.checkpoints.store import MANIFEST, RUN, Checkpoint, find_checkpoint
+from wamkit.checkpoints.tensors import TensorFiles, shapes_of
+from wamkit.checkpoints.views import WeightsView, as_exported, of_one_robot
 from wamkit.configs.base import Frozen
-from wamkit.configs.errors import UserError
+from wamkit.configs.errors import UserError, format_list, suggest
 from wamkit.configs.load import validate
 from wamkit.configs.model import Architecture
-from wamkit.configs.spec import ModelSpec
+from wamkit.configs.spec import Inputs, ModelSpec, Scaling
 from wamkit.configs.system import storage
 from wamkit.configs.system.hub import Snapshot, hub_name
 
@@ -28,18 +36,6 @@ WEIGHTS = r"model-[0-9a-f]{8}-\d{5}-of-\d{5}\.safetensors"
 Precision = Literal["fp32", "bf16"]
 ActingPrecision = Literal[Precision, "fp8"]  # FP8 is made from the stored weights as they are loaded.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-
-
-class Origin(Frozen):
-    """Where the weights came from. It is published, so it holds no path or bucket name."""
-
-    kind: Literal["run", "import"]
-    id: str  # of the run, or of the imported file
-    step: int | None = None
-    base_model: str | None = None  # on the Hub
-    data: str | None = None
-    recipe: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
-    metrics: dict[str, float] = {}  # noqa: RUF012
 
 
 class ModelConfig(Frozen):
@@ -67,28 +63,82 @@ class ModelConfig(Frozen):
         """
         spec = self.acting_spec(video_steps).model_dump(exclude_defaults=True)
         acting = [self.weights_hash, spec, precision or self.precision, clip]
-        digest = hashlib.sha256(json.dumps(acting, sort_keys=True).encode()).hexdigest()
-        return {"weights_hash": self.weights_hash, "model_id": f"wam-{digest[:12]}"}
+        robot = {"robot": self.origin.robot} if self.origin.robot else {}
+        digest = hashlib.sha256(json.dumps([*acting, *robot.values()], sort_keys=True).encode()).hexdigest()
+        return robot | {"weights_hash": self.weights_hash, "model_id": f"wam-{digest[:12]}"}
+
+    def has_weights(self, weights_hash: str) -> bool:
+        """Returns whether `weights_hash` is this model's, or that of the checkpoint which it was exported from."""
+        return weights_hash == self.weights_hash or self.files[0].startswith(f"model-{weights_hash[:8]}-")
 
 
 class ModelFolder(NamedTuple):
-    """A model folder on disk, at a URL or on the Hub, as `read_model` opens it."""
+    """A model on disk, at a URL or on the Hub, as `read_model` opens it."""
 
+    url: str  # For a run this is one checkpoint's folder, so it names the same weights when the run goes on.
     config: ModelConfig
     locate: Callable[[str], str]  # Returns a file's URL, after downloading it if the model is on the Hub.
+    open_stored: Callable[[], Mapping[str, Tensor]]  # Opens the weights as stored, which for a checkpoint is float32.
+    checkpoint: Checkpoint | None = None
 
     @property
     def spec(self) -> ModelSpec:
         """All that acting needs besides the weights."""
         return self.config.spec
 
-    def tensors(self) -> TensorFiles:
-        """Opens the weights. A Hub model's are downloaded now."""
-        return TensorFiles([self.locate(name) for name in self.config.files])
+    def tensors(self) -> WeightsView:
+        """Opens the weights, in the precision of `config`. A Hub model's are downloaded now."""
+        stored = self.open_stored()
+        if self.checkpoint:
+            return as_exported(stored, DTYPES[self.config.precision])
+        return WeightsView(stored, shapes_of(stored), stored.__getitem__)
+
+    def for_robot(self, name: str | None) -> "ModelFolder":
+        """Returns the ordinary model of the robot `name`, in its own sizes and units. With None, returns the whole.
+
+        Its config keeps the whole's `weights_hash`, `parameters` and `files`, since nothing is read or written.
+
+        Raises:
+            UserError: The model has no such robot.
+        """
+        if name is None or name == self.config.origin.robot:
+            return self
+        names = [robot.name for robot in self.spec.robots]
+        if not names:
+            raise UserError(f"{self.url} is not a model of several robots; leave out robot={name} (--robot)")
+        if name not in names:
+            raise UserError(f"{self.url} has no robot named {name!r}; {suggest(name, names)}")
+        index = names.index(name)
+        spec = self.spec.of_robot(index)
+        origin = self.config.origin.model_copy(update={"robot": name})
+        return self._replace(
+            config=self.config.model_copy(update={"spec": spec, "origin": origin}),
+            open_stored=lambda: of_one_robot(self.open_stored(), index, spec.inputs),
+        )
+
+    def for_acting(self, robot: str | None) -> "ModelFolder":
+        """Returns `for_robot(robot)`, or raises a UserError unless that is one robot's model, with actions."""
+        if not self.spec.inputs.action_dim:
+            raise UserError(
+                f"{self.url} was trained on video alone, and gives no actions; "
+                f"first train it on demos, with model.init={self.url}"
+            )
+        if robot is None and self.spec.robots:
+            names = format_list((each.name for each in self.spec.robots), 20)
+            raise UserError(f"{self.url} is a model of several robots; give robot=NAME (--robot NAME), one of {names}")
+        return self.for_robot(robot)
 
 
 def read_model(source: str | os.PathLike[str], revision: str | None = None) -> ModelFolder:
-    """Opens the model at the folder, URL or Hub name `source`, at a Hub `revision`. It reads no weights yet."""
+    """Opens a model, and reads no weights yet.
+
+    Args:
+        source: A model folder, URL or Hub name; or a checkpoint; or a run, which stands for its last checkpoint.
+        revision: A branch, tag or commit of a Hub model.
+
+    Raises:
+        UserError: There is no model there.
+    """
     source = os.fspath(source)
     locate: Callable[[str], str] = partial(storage.join, storage.absolute(source))
     if name := hub_name(source, revision):
@@ -99,8 +149,36 @@ def read_model(source: str | os.PathLike[str], revision: str | None = None) -> M
     elif revision:
         raise UserError(f"{source} is a folder, and only a Hub model has revisions")
     elif not storage.exists(locate(CONFIG)):
-        raise UserError(f"{source} is not a model folder: it has no {CONFIG}; `wam export` and `wam import` make one")
-    return ModelFolder(read_config(locate(CONFIG)), locate)
+        if not is_run(source):
+            raise UserError(f"{source} is not a model folder, a run or a checkpoint: it has no {CONFIG} and no {RUN}")
+        return checkpoint_model(find_checkpoint(source))
+    config = read_config(locate(CONFIG))
+    return ModelFolder(source, config, locate, lambda: TensorFiles([locate(name) for name in config.files]))
+
+
+def is_run(url: str) -> bool:
+    """Returns whether `url` looks like the folder of a run, or of one of its checkpoints."""
+    return any(storage.exists(storage.join(url, name)) for name in (RUN, MANIFEST, "checkpoints"))
+
+
+def checkpoint_model(checkpoint: Checkpoint) -> ModelFolder:
+    """Opens `checkpoint` as the model that its export would be.
+
+    Only its `weights_hash` differs from the export's, which could be had only by reading every weight.
+    """
+    run = checkpoint.manifest.run
+    weights = checkpoint.model_weights()
+    origin = origin_of(checkpoint)
+    precision: Precision = "fp32" if run.settings.get("train", {}).get("precision") == "fp32" else "bf16"
+    config = ModelConfig(
+        spec=run.spec,
+        origin=origin,
+        precision=precision,
+        parameters=sum(map(math.prod, shapes_of(weights).values())),
+        weights_hash=origin.fingerprint(precision, weights),
+        files=[],
+    )
+    return ModelFolder(checkpoint.url, config, partial(storage.join, checkpoint.url), lambda: weights, checkpoint)
 
 
 def read_config(url: str) -> ModelConfig:
@@ -111,17 +189,25 @@ def read_config(url: str) -> ModelConfig:
 def describe_model(url: str) -> dict[str, Any]:
     """Returns what `wam inspect` shows of the model at `url`."""
     config = read_model(url).config
-    inputs = config.spec.inputs
+    spec = config.spec
+    robots = {robot.name: _describe_robot(robot.inputs, robot.scaling) for robot in spec.robots}
     return {
         "kind": "model",
-        "paradigm": config.spec.architecture.paradigm,
-        "cameras": [tile.camera for tile in inputs.tiles],
-        **inputs.model_dump(include={"fps", "action_dim", "state_dim"}),
-        "encoders": inputs.encoders.name,
-        "normalization": config.spec.scaling.mode,
+        "paradigm": spec.architecture.paradigm,
+        **({"robots": robots} if robots else _describe_robot(spec.inputs, spec.scaling)),
+        **spec.inputs.model_dump(include={"horizon", "video_frames", "frame_stride"}),
+        "encoders": spec.inputs.encoders.name,
         **config.model_dump(include={"parameters", "precision", "weights_hash"}),
         "origin": config.origin.kind,
-        **config.origin.model_dump(include={"step", "data"}, exclude_none=True),
+        **config.origin.model_dump(include={"robot", "step", "data"}, exclude_none=True),
+    }
+
+
+def _describe_robot(inputs: Inputs, scaling: Scaling) -> dict[str, Any]:
+    return {
+        "cameras": [tile.camera for tile in inputs.tiles],
+        **inputs.model_dump(include={"fps", "action_dim", "state_dim"}),
+        **({"normalization": scaling.mode} if inputs.action_dim else {"video_only": True}),
     }
 
 

@@ -1,7 +1,6 @@
 """Writes a model folder, without ever leaving less than a whole model where there was one."""
 
 import hashlib
-import json
 import logging
 import math
 import re
@@ -21,12 +20,13 @@ from wamkit.checkpoints.folder import (
     VERSION,
     WEIGHTS,
     ModelConfig,
-    Origin,
     Precision,
     read_config,
 )
+from wamkit.checkpoints.origin import Origin
 from wamkit.checkpoints.store import run_family
 from wamkit.checkpoints.tensors import TensorFiles, check_shapes, group_names, shapes_of, write_tensors
+from wamkit.checkpoints.views import cast
 from wamkit.configs.errors import UserError
 from wamkit.configs.spec import ModelSpec
 from wamkit.configs.system import storage
@@ -34,15 +34,6 @@ from wamkit.configs.system import storage
 log = logging.getLogger(__name__)
 
 FILE_BYTES = 1_000_000_000  # A file is held in memory while it is written.
-
-
-def cast(tensors: Mapping[str, Tensor], name: str, precision: Precision) -> Tensor:
-    """Returns a contiguous copy of `tensors[name]` in `precision`, and refuses values that are not finite."""
-    tensor = tensors[name].detach().to(DTYPES[precision], copy=True, memory_format=torch.contiguous_format)
-    # The minimum and maximum are NaN if any value is, and this takes one pass and no memory.
-    if not all(extreme.isfinite() for extreme in tensor.aminmax()):
-        raise UserError(f"{name} has values that are not finite; take an earlier checkpoint")
-    return tensor
 
 
 def write_model(
@@ -65,7 +56,7 @@ def write_model(
         card: Returns the model card's files by name, given the finished config.
         run_dir: The folder of the run that the weights come from, if they come from one.
     """
-    old = check_target(out, origin.id, run_dir)
+    old = check_target(out, origin.id, run_dir, origin.robot)
     # The leftovers of a failed export go first, since they may be what fills the disk.
     _remove_all_but(out, [CONFIG, CARD, PLOT, *old.files] if old else [])
     config = _write_weights(out, spec, origin, tensors, precision)
@@ -89,14 +80,13 @@ def _write_weights(
 ) -> ModelConfig:
     """Writes the safetensors files, and returns the config that lists them."""
     shapes = dict(sorted(shapes_of(tensors).items()))
-    groups = group_names(shapes, FILE_BYTES // DTYPES[precision].itemsize)
-    # Other weights must get other names, even at the same step of a run that was rolled back.
-    content = [origin.id, origin.step, precision, getattr(tensors, "checksums", None)]
-    tag = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
+    dtype = DTYPES[precision]
+    groups = group_names(shapes, FILE_BYTES // dtype.itemsize)
+    tag = origin.fingerprint(precision, tensors)[:8]
     files = [f"model-{tag}-{number + 1:05d}-of-{len(groups):05d}.safetensors" for number in range(len(groups))]
     digest = hashlib.sha256()
     for file, names in zip(tqdm(files, "writing", unit="file", delay=2, disable=None), groups, strict=True):
-        _write_file(storage.join(out, file), {name: cast(tensors, name, precision) for name in names}, digest.update)
+        _write_file(storage.join(out, file), {name: cast(tensors, name, dtype) for name in names}, digest.update)
     return ModelConfig(
         spec=spec,
         origin=origin,
@@ -135,13 +125,14 @@ def _is_model_file(name: str) -> bool:
     return bool(re.fullmatch(rf"{own}|\.{own}\.\w+\.partial|\.tmp\w{{6}}", name))
 
 
-def check_target(out: str, origin_id: str, run_dir: str | None = None) -> ModelConfig | None:
+def check_target(out: str, origin_id: str, run_dir: str | None = None, robot: str | None = None) -> ModelConfig | None:
     """Checks that a model may be written to `out`, and returns the config of the model that it would replace, if any.
 
     Args:
         out: The folder to check.
         origin_id: The id of the run or the imported file that the new model comes from.
         run_dir: The folder of that run.
+        robot: The new model's robot, if it is one out of several.
 
     Raises:
         UserError: `out` holds other files, or a model of another origin.
@@ -157,6 +148,7 @@ def check_target(out: str, origin_id: str, run_dir: str | None = None) -> ModelC
             old = read_config(storage.join(out, CONFIG))
             # A model inside a run's folder was copied along with the run, so the original still has its own.
             is_inside = run_dir and storage.resolved(out).startswith(f"{storage.resolved(run_dir)}/")
-            if old.origin.id == origin_id or (is_inside and run_family(old.origin.id) == run_family(origin_id)):
+            is_copy = is_inside and run_family(old.origin.id) == run_family(origin_id)
+            if (old.origin.id == origin_id or is_copy) and old.origin.robot == robot:
                 return old
     raise UserError(f"{out} holds another model or other files; give a new or empty folder")

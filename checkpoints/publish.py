@@ -52,6 +52,8 @@ def files_to_send(release: Release) -> Files:
     _check_name(release.repo)
     if not storage.exists(release.folder) or hub_name(release.folder):
         raise UserError(f"{release.folder} is not a folder; give the --out of `wam export`")
+    if not storage.exists(storage.join(release.folder, CONFIG)):
+        raise UserError(f"{release.folder} is not a model folder; `wam export` makes one from a run or a checkpoint")
     model = read_model(release.folder)
     model.tensors()  # Opening the weights finds a file that is missing or cut short.
     plots = [PLOT] if storage.exists(model.locate(PLOT)) else []

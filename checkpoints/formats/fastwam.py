@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from wamkit.checkpoints.folder import DTYPES, Precision
-from wamkit.checkpoints.folder_writer import cast
 from wamkit.checkpoints.tensors import Shapes, check_shapes, shapes_of
+from wamkit.checkpoints.views import cast
 from wamkit.configs.errors import UserError
 
 PROPRIO = "proprio_encoder."
@@ -70,7 +70,8 @@ def write_fastwam(path: Path, tensors: Mapping[str, Tensor], precision: Precisio
     # `torch.save` needs all tensors at once, so they are mapped from a scratch file rather than held in memory.
     with TemporaryFile(dir=path.parent) as scratch:
         sizes = [
-            scratch.write(cast(tensors, name, precision).flatten().view(torch.uint8).numpy().data) for name in shapes
+            scratch.write(cast(tensors, name, DTYPES[precision]).flatten().view(torch.uint8).numpy().data)
+            for name in shapes
         ]
         scratch.flush()
         pieces = np.split(np.memmap(scratch, np.uint8, "c"), np.cumsum(sizes)[:-1])

@@ -6,8 +6,9 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from wamkit.checkpoints.folder import Origin, Precision
+from wamkit.checkpoints.folder import Precision
 from wamkit.checkpoints.formats.fastwam import SIZES
+from wamkit.checkpoints.origin import Origin
 from wamkit.configs.errors import UserError
 from wamkit.configs.keys import dotted
 from wamkit.configs.load import validate

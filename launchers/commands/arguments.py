@@ -63,6 +63,7 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     """Adds the options of `Policy.from_pretrained`."""
     option = parser.add_argument_group("loading the model").add_argument
     option("--revision", help="the branch, tag or commit of a Hub model")
+    option("--robot", metavar="NAME", help="the robot to act as, for a model of several")
     option("--device", help="(default: cuda if there is one)")
     option("--text-device", metavar="DEVICE", help="cpu keeps the 11 GB text encoder off the GPU")
     option("--precision", choices=["fp32", "bf16", "fp8"], help="(default: as stored)")

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
     field = partial(add_field, parser, EvalSettings)
     benchmarks = f"{', '.join(BENCHMARKS.names())}, robotwin, or module:Name (default: metaworld)"
-    option("model", metavar="MODEL", help="a model folder, URL or Hub name, or a server's ws:// address")
+    option("model", metavar="MODEL", help="a model folder, run, checkpoint or Hub name, or a server's ws:// address")
     option("--benchmark", default="metaworld", metavar="NAME", help=benchmarks)
     option("--out", required=True, metavar="DIR", help="gets results.json; run again, the evaluation continues")
     field("tasks", metavar="A,B")

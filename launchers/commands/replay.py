@@ -8,7 +8,9 @@ from wamkit.launchers.commands.arguments import add_loading, add_settings, setti
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the arguments of `wam replay` to `parser`."""
-    parser.add_argument("model", metavar="MODEL", help="a model folder, URL or Hub name, or a server's ws:// address")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a model folder, run, checkpoint or Hub name, or a server's ws:// address"
+    )
     parser.add_argument("source", metavar="SOURCE", help="recorded demos, read as `wam prepare` reads them")
     add_settings(parser)
     parser.add_argument("--out", required=True, metavar="FILE.png", help="the plot")

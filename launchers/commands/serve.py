@@ -11,7 +11,7 @@ from wamkit.launchers.commands.arguments import add_field, add_loading, given_fi
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the arguments of `wam serve` to `parser`."""
     field = partial(add_field, parser, ServeSettings)
-    parser.add_argument("model", metavar="MODEL", help="a model folder, URL or Hub name")
+    parser.add_argument("model", metavar="MODEL", help="a model folder, run, checkpoint or Hub name")
     field("host")
     field("port", metavar="N")
     field("preset", metavar="NAME")

@@ -93,10 +93,11 @@ def eval_chain(cluster_file: str, model: ModelSource, options: dict[str, Any]) -
     """Returns the jobs of one `wam eval` of `model`, with those command-line `options`."""
     chain = new_chain(cluster_file, Settings())
     if not model.is_server:
-        folder = model.read_folder()
+        folder = model.folder
         folder.tensors()  # A Hub model is downloaded here, once.
         fetch_encoders(model.options.get("encoders") or folder.spec.inputs.encoders.name, chain.cluster.offline)
-    add_evals(chain, model.url, [options])
+    # The jobs get one checkpoint, since a run may go on while they wait.
+    add_evals(chain, model.url if model.is_server else model.folder.url, [options])
     return chain
 
 

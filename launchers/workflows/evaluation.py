@@ -53,7 +53,7 @@ def evaluate(
     Called again, it goes on from the episodes that `out` already holds.
 
     Args:
-        model: A model folder, URL or Hub name, or the `ws://` address of a server.
+        model: A model folder, run, checkpoint or Hub name, or the `ws://` address of a server.
         benchmark: `metaworld`, `libero`, `libero-plus`, the name of an installed benchmark, or `module:Name`.
         out: The folder for `results.json`, and for a file for each episode.
         same_model: Go on in `out` with a server that cannot say which model it has.

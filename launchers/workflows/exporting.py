@@ -2,14 +2,16 @@
 
 from typing import get_args
 
-from wamkit.checkpoints.export import export_model, find_weights
+from wamkit.checkpoints.export import export_model, find_model
 from wamkit.checkpoints.folder import Precision
 from wamkit.checkpoints.formats.fastwam_export import export_fastwam
 from wamkit.configs.errors import UserError
 from wamkit.launchers.workflows.arguments import Url, as_url
 
 
-def export(run: Url, out: Url, *, step: int | None = None, precision: Precision | None = None) -> str:
+def export(
+    run: Url, out: Url, *, step: int | None = None, precision: Precision | None = None, robot: str | None = None
+) -> str:
     """Writes a model folder from a checkpoint, as `wam export` does. It needs no GPU.
 
     Args:
@@ -17,6 +19,7 @@ def export(run: Url, out: Url, *, step: int | None = None, precision: Precision 
         out: A new or empty folder, or the last export of the same run.
         step: The checkpoint to take. The default is the last.
         precision: `fp32` or `bf16`. The default is that of training.
+        robot: The one robot to take, out of a model of several. The default is the whole.
 
     Returns:
         `out`, which `Policy.from_pretrained` and `evaluate` take.
@@ -27,11 +30,12 @@ def export(run: Url, out: Url, *, step: int | None = None, precision: Precision 
     """
     if precision not in (None, *get_args(Precision)):
         raise UserError(f"precision={precision!r} is not fp32 or bf16")
-    export_model(as_url(run), as_url(out), step, precision)
+    export_model(as_url(run), as_url(out), step, precision, robot)
     return as_url(out)
 
 
-def export_pt(run: str, out: str, step: int | None, precision: Precision | None) -> str:
+def export_pt(run: str, out: str, step: int | None, precision: Precision | None, robot: str | None) -> str:
     """Writes the same weights as `export` in Fast-WAM's `.pt` format, and returns advice on how to run them."""
-    weights = find_weights(run, step)
-    return export_fastwam(out, weights.spec, weights.tensors, precision or weights.precision, weights.origin.step)
+    model = find_model(run, step).for_acting(robot)
+    config = model.config
+    return export_fastwam(out, model.spec, model.open_stored(), precision or config.precision, config.origin.step)

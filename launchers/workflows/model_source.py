@@ -1,7 +1,9 @@
-"""The model that a command acts with: a model folder, a Hub name, or a server's address."""
+"""The model that a command acts with: a model folder, a run, a checkpoint, a Hub name, or a server's address."""
 
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from wamkit.configs.errors import UserError
 from wamkit.pipeline.inference.client import RemotePolicy, is_address
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 # The options of `Policy.from_pretrained` that commands take.
 LOADING_OPTIONS = (
     "revision",
+    "robot",
     "device",
     "text_device",
     "precision",
@@ -24,7 +27,8 @@ LOADING_OPTIONS = (
 )
 
 
-class ModelSource(NamedTuple):
+@dataclass(frozen=True)
+class ModelSource:
     """Where a model is, and how to load it. With a server's address, it never imports torch."""
 
     url: str
@@ -35,17 +39,18 @@ class ModelSource(NamedTuple):
         """Whether `url` is a `ws://` address."""
         return is_address(self.url)
 
-    def read_folder(self) -> "ModelFolder":
-        """Returns the model's folder, without loading its weights."""
+    @cached_property
+    def folder(self) -> "ModelFolder":
+        """The model, without its weights. It is opened once, so a run that goes on stays at one checkpoint."""
         from wamkit.checkpoints.folder import read_model
 
-        return read_model(self.url, self.options.get("revision"))
+        return read_model(self.url, self.options.get("revision")).for_acting(self.options.get("robot"))
 
     def load(self) -> "Policy":
         """Returns the model as a policy in this process."""
         from wamkit.pipeline.inference.policy import Policy
 
-        return Policy.from_pretrained(self.url, **self.options)
+        return Policy.from_pretrained(self.folder.url, **self.options)
 
     def connect(self) -> "closing[RemotePolicy]":
         """Returns a connection to the server, for a `with` block."""
@@ -57,11 +62,15 @@ class ModelSource(NamedTuple):
         """Returns the `weights_hash` and `model_id` that results record. A server must have that serve `preset`."""
         if not self.is_server:
             get = self.options.get
-            return self.read_folder().config.identity(get("precision"), bool(get("clip")), get("video_steps"))
+            config = self.folder.config
+            # The step comes first, so that it is what an evaluation names when it refuses a run that has gone on.
+            step = {"checkpoint_step": config.origin.step} if self.folder.checkpoint else {}
+            return step | config.identity(get("precision"), bool(get("clip")), get("video_steps"))
         with self.connect() as remote:
             if remote.metadata.get("preset", preset) != preset:
                 raise UserError(f"this benchmark needs {self.url} to be started with --preset {preset}")
-            return {key: remote.metadata.get(key) for key in ("weights_hash", "model_id")}
+            robot = {"robot": remote.metadata["robot"]} if "robot" in remote.metadata else {}
+            return robot | {key: remote.metadata.get(key) for key in ("weights_hash", "model_id")}
 
 
 def given_options(values: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ def serve(model: ModelSource, settings: ServeSettings) -> None:
     """Serves `model` until Ctrl-C or SIGTERM. It prints the address once the model is warm."""
     from wamkit.pipeline.inference.server import Server
 
-    server = Server(model.read_folder().spec, settings, os.environ.get(API_KEY))
+    server = Server(model.folder.spec, settings, os.environ.get(API_KEY))
     server.metadata |= model.identity()
     with server.running(model.load()), suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -42,7 +42,7 @@ def serving_privately(model: ModelSource, benchmark: Benchmark, workers: int) ->
 
     from wamkit.pipeline.inference.server import Server
 
-    spec = model.read_folder().spec
+    spec = model.folder.spec
     benchmark.require_actions(spec.inputs.action_dim, "this model")
     api_key = secrets.token_hex()  # Other users of this machine can reach loopback.
     server = Server(spec, ServeSettings(port=0, preset=benchmark.preset, max_batch=workers, max_clients=999), api_key)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from wamkit.checkpoints.folder import DTYPES, ActingPrecision, read_model
+from wamkit.checkpoints.folder import DTYPES, ActingPrecision, ModelFolder
 from wamkit.configs.errors import UserError
 from wamkit.configs.spec import ModelSpec
 from wamkit.data_prep.encoders import TINY, load_text_encoder, load_video_encoder
@@ -26,16 +26,14 @@ class PolicyParts(NamedTuple):
 
 
 def load_parts(
-    source: str | os.PathLike[str],
-    revision: str | None,
+    folder: ModelFolder,
     device: str | torch.device | None,
     text_device: str | torch.device | None,
     precision: ActingPrecision | None,
     video_steps: int | None,
     encoders: str | os.PathLike[str] | None,
 ) -> PolicyParts:
-    """Checks the arguments, which are those of `Policy.from_pretrained`, and then loads the weights."""
-    folder = read_model(source, revision)
+    """Checks the arguments, which are those of `Policy.from_pretrained`, and then loads the weights of `folder`."""
     device = choose_device(device)
     if precision not in (None, *DTYPES, "fp8"):
         raise UserError(f"precision={precision!r} is not fp32, bf16 or fp8")
@@ -46,9 +44,9 @@ def load_parts(
     spec = folder.config.acting_spec(video_steps)
     encoder_folder = os.fspath(encoders) if encoders else None
     if encoder_folder and spec.inputs.encoders.name == TINY:
-        raise UserError(f"{source} has the built-in tiny encoders, which no folder stands in for; leave it out")
+        raise UserError(f"{folder.url} has the built-in tiny encoders, which no folder stands in for; leave it out")
     text_device = choose_device(text_device or device)
     video = load_video_encoder(spec.inputs.encoders, device, encoder_folder)
     text = load_text_encoder(spec.inputs, text_device, encoder_folder)
-    model = load_weights(WorldActionModel.on_meta(spec), folder.tensors(), device, dtype, str(source))
+    model = load_weights(WorldActionModel.on_meta(spec), folder.tensors(), device, dtype, folder.url)
     return PolicyParts(spec, model, video, text)

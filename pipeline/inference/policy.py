@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from wamkit.checkpoints.folder import ActingPrecision
+from wamkit.checkpoints.folder import ActingPrecision, read_model
 from wamkit.configs.errors import UserError
 from wamkit.configs.spec import ModelSpec
 from wamkit.configs.train import AttentionBackend
@@ -73,6 +73,7 @@ class Policy:
         source: str | os.PathLike[str],
         revision: str | None = None,
         *,
+        robot: str | None = None,
         device: str | torch.device | None = None,
         text_device: str | torch.device | None = None,
         precision: ActingPrecision | None = None,
@@ -83,11 +84,12 @@ class Policy:
         attention: AttentionBackend | None = None,
         allow_padding: bool = False,
     ) -> "Policy":
-        """Loads a model folder, with the encoders that it names. It runs no code from the folder.
+        """Loads a model, with the encoders that it names. It runs no code from the folder.
 
         Args:
-            source: A folder, a URL, or a Hub name such as `OWNER/NAME`.
+            source: A model folder, a checkpoint, or a run for its last checkpoint; or a Hub name such as `OWNER/NAME`.
             revision: A branch, tag or commit of a Hub model.
+            robot: The robot to act as, for a model of several.
             device: Where the model runs. The default is a GPU if there is one.
             text_device: Where the text encoder runs. The default is `device`, and "cpu" saves 11 GB of GPU memory.
             precision: "fp32", "bf16" or "fp8". The default is the stored precision.
@@ -107,8 +109,9 @@ class Policy:
         attention = attention or "auto"
         require_attention("attention", attention)
         fp8 = precision == "fp8"
+        folder = read_model(source, revision).for_acting(robot)
         with explain_out_of_memory('text_device="cpu" (--text-device cpu) keeps the 11 GB text encoder off it'):
-            parts = load_parts(source, revision, device, text_device, precision, video_steps, encoders)
+            parts = load_parts(folder, device, text_device, precision, video_steps, encoders)
             return cls(*parts, clip, compile=compile, fp8=fp8, attention=attention, allow_padding=allow_padding)
 
     @property

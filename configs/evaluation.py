@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from wamkit.configs.base import CommaList, Frozen
 
 PAPER_SEED = 42
+DEFAULT_REPLAN = 10
 EvalProtocol = Literal["default", "paper", "paper-like"]
 # These options say how episodes are run, and change no result.
 EXECUTION_OPTIONS = ("workers", "timeout", "jobs", "videos")
@@ -39,7 +40,7 @@ class EvalSettings(Frozen):
         default=0, description="The seed of the scenes and of the policy's noise."
     )
     replan: PositiveInt = Field(
-        default=10,
+        default=DEFAULT_REPLAN,
         description="The number of actions of each chunk that are executed before the policy is asked again.",
     )
     max_steps: PositiveInt | None = Field(

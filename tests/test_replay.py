@@ -36,7 +36,9 @@ def test_predictions_line_up_with_the_frames_that_they_were_made_from():
         chunk[:, :3], chunk[:, -1] = images["front"].mean((0, 1)), seed + np.arange(32)
         return chunk
 
-    result = replay(ReplayPolicy(act, ["front"], INFO["fps"], ACTION_DIM, STATE_DIM), COLOURS, PrepareSettings(), 2, 7)
+    result = replay(
+        ReplayPolicy(act, ["front"], INFO["fps"], ACTION_DIM, STATE_DIM, 32), COLOURS, PrepareSettings(), 2, 7
+    )
     assert (result.recorded[:, 3] == 2).all()
     np.testing.assert_allclose(result.predicted[::7, :3], result.recorded[::7, :3], atol=4)
     assert result.errors()[-1]["max_error"] == 0 and result.errors()[3]["rms_error"] == 2
@@ -52,7 +54,7 @@ def test_predictions_line_up_with_the_frames_that_they_were_made_from():
     ],
 )
 def test_a_recording_that_does_not_fit_is_refused(change, episode, message):
-    actor = ReplayPolicy(None, ["front"], INFO["fps"], ACTION_DIM, STATE_DIM)._replace(**change)
+    actor = ReplayPolicy(None, ["front"], INFO["fps"], ACTION_DIM, STATE_DIM, 32)._replace(**change)
     with pytest.raises(UserError, match=message):
         replay(actor, COLOURS, PrepareSettings(), episode, 10)
 

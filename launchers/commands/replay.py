@@ -15,7 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
     parser.add_argument("--out", required=True, metavar="FILE.png", help="the plot")
     parser.add_argument("--episode", type=int, metavar="N", help="(default: the first)")
-    parser.add_argument("--replan", type=int, default=10, metavar="N", help="steps used of each chunk (default: 10)")
+    parser.add_argument(
+        "--replan", type=int, metavar="N", help="steps used of each chunk (default: 10, or all of a shorter one)"
+    )
     parser.add_argument("--json", action="store_true", help="print the errors as JSON")
     add_loading(parser)
 

@@ -10,7 +10,7 @@ from wamkit.pipeline.inference.replay import Replay, ReplayPolicy, plot, replay
 
 
 def replay_episode(
-    model: ModelSource, source: str, out: str, settings: PrepareSettings, episode: int | None, replan: int
+    model: ModelSource, source: str, out: str, settings: PrepareSettings, episode: int | None, replan: int | None
 ) -> Replay:
     """Returns what `model` would have done during that `episode` of `source`, and plots it to the PNG file `out`."""
     if not out.lower().endswith(".png"):
@@ -26,7 +26,10 @@ def _open_actor(model: ModelSource) -> Iterator[ReplayPolicy]:
     fields = set(ReplayPolicy._fields) - {"act"}
     if not model.is_server:
         policy = model.load()
-        yield ReplayPolicy(policy.act, policy.cameras, **policy.spec.inputs.model_dump(include=fields))
+        inputs = policy.spec.inputs
+        yield ReplayPolicy(
+            policy.act, policy.cameras, action_horizon=inputs.horizon, **inputs.model_dump(include=fields)
+        )
         return
     with model.connect() as remote:
         described = {name: value for name, value in remote.metadata.items() if name in fields}

@@ -10,6 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from wamkit.configs.errors import UserError, format_list
+from wamkit.configs.evaluation import DEFAULT_REPLAN
 from wamkit.configs.prepare import PrepareSettings
 from wamkit.configs.system import storage
 from wamkit.data_prep.sources import find_sources
@@ -26,6 +27,7 @@ class ReplayPolicy(NamedTuple):
     fps: float
     action_dim: int
     state_dim: int
+    action_horizon: int
     action_names: Sequence[str] = ()
     state_names: Sequence[str] = ()
 
@@ -49,7 +51,9 @@ class Replay(NamedTuple):
         ]
 
 
-def replay(policy: ReplayPolicy, source: str, settings: PrepareSettings, number: int | None, replan: int) -> Replay:
+def replay(
+    policy: ReplayPolicy, source: str, settings: PrepareSettings, number: int | None, replan: int | None
+) -> Replay:
     """Shows a policy the frames and states of a recorded episode, and collects its actions.
 
     Args:
@@ -57,13 +61,15 @@ def replay(policy: ReplayPolicy, source: str, settings: PrepareSettings, number:
         source: Recorded demos, which are read as `wam prepare` reads them.
         settings: How to read them.
         number: The episode's number. None means the first episode.
-        replan: The number of steps that are used of each chunk, before the policy sees another frame.
+        replan: The number of steps that are used of each chunk, before the policy sees another frame. None means
+            10, or the whole of a shorter chunk.
 
     Raises:
         UserError: The episode is missing or broken, or is not of the robot that the model was trained on.
     """
-    if not 1 <= replan <= policy.spec.inputs.horizon:
-        raise UserError(f"--replan should be from 1 to {policy.spec.inputs.horizon}")
+    replan = min(DEFAULT_REPLAN, policy.action_horizon) if replan is None else replan
+    if not 1 <= replan <= policy.action_horizon:
+        raise UserError(f"--replan should be from 1 to {policy.action_horizon}")
     reader = _open_source(policy, source, settings)
     cameras = reader.choose_cameras() if reader.settings.cameras else list(map(reader.find_camera, policy.cameras))
     if len(cameras) != len(policy.cameras):

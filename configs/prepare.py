@@ -13,6 +13,7 @@ from wamkit.configs.spec import PATCH, SPACE_FACTOR, Tile, image_size_of
 PROMPT = "A video recorded from a robot's point of view executing the following instruction: {task}"
 NONE = "none"  # It stands in place of a camera or a column, to say that there is none.
 MAX_SIDE = 4096
+MAX_COPIES = 64
 
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 
@@ -92,7 +93,7 @@ class SourceSettings(Frozen):
         description="Whether to crop, turn and recolour each window's images at random before they are encoded. Every "
         "eighth window stays clean, and validation uses only those.",
     )
-    copies: PositiveInt = Field(
+    copies: Annotated[int, Field(ge=1, le=MAX_COPIES)] = Field(
         default=1,
         description="How many differently augmented copies of each window to store. An epoch takes one of them.",
     )

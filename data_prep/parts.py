@@ -50,8 +50,9 @@ class SourcePlan:
         return self._instruction_numbers[instruction]
 
     def count_windows(self, part: int) -> int:
-        """Returns the number of windows in window part number `part`."""
-        return sum(len(range(start, stop, self.reader.settings.stride)) for _, start, stop in self.parts[part])
+        """Returns the number of windows in window part number `part`, with their copies."""
+        windows = sum(len(range(start, stop, self.source.stride)) for _, start, stop in self.parts[part])
+        return windows * self.source.copies
 
     def instructions(self, part: int) -> Sequence[str]:
         """Returns the instructions in text part number `part`."""
@@ -82,7 +83,7 @@ def plan_source(
         raise UserError(f"{dataset.url} has no episodes")
     _check_text([dataset.name, *(episode.name for episode in episodes), *reader.instructions], dataset.url)
     settings = dataset.settings
-    parts = _cut(episodes, settings.stride, part_windows, reader.divisible)
+    parts = _cut(episodes, settings.stride, max(1, part_windows // settings.copies), reader.divisible)
     optional = settings.model_dump(mode="json", include=set(OPTIONAL_READING))
     reading = _reading(reader, tiles) | {key: value for key, value in optional.items() if value}
     profiles = profile_values(reader, episodes)

@@ -15,6 +15,7 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.spec import Inputs
 from wamkit.configs.system.retry import storage_errors
 from wamkit.data_prep import progress, shards
+from wamkit.data_prep.augment import Augmenter
 from wamkit.data_prep.encoders import TINY, load_text_encoder, load_video_encoder
 from wamkit.data_prep.encoders.base import VideoEncoder
 from wamkit.data_prep.parts import SourcePlan
@@ -139,6 +140,7 @@ def _write_segment(
 ) -> Iterator[int]:
     """Encodes and writes what `_decode` yielded, and yields the number of windows in each block."""
     episode, start, stop = segment
+    augmenter = Augmenter(source.source, inputs.tiles, source.cameras)
     for item in decoded:
         if isinstance(item, str):
             writer.note(item)
@@ -150,11 +152,12 @@ def _write_segment(
             states = None if rows.states is None else rows.states[start:stop]
             writer.begin(label, stop - start, actions, states)
             continue
-        latents = _require_finite(encoder.encode_windows(item.frames, item.windows).to(LATENT_DTYPE).cpu(), "VAE")
-        tensors = {"latents": latents, **window_tensors(item.starts, episode.length, rows, inputs)}
-        texts = [(frame, rows.instructions[frame]) for frame in item.starts.tolist()]
+        latents = _require_finite(augmenter.encode(encoder, item, episode.number).to(LATENT_DTYPE).cpu(), "VAE")
+        starts = item.starts.repeat(source.source.copies)
+        tensors = {"latents": latents, **window_tensors(starts, episode.length, rows, inputs)}
+        texts = [(frame, rows.instructions[frame]) for frame in starts.tolist()]
         writer.add_many([(frame, text, source.instruction_number(text)) for frame, text in texts], tensors)
-        yield len(item.starts)
+        yield len(starts)
 
 
 def _skip(plan: PreparePlan, source: SourcePlan, segment: Segment, cause: str, writer: shards.WindowWriter) -> None:

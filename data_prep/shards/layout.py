@@ -94,6 +94,10 @@ class Source(Frozen):
         """Copy 0 of every so many windows of an episode, from its first, is not augmented."""
         return CLEAN_EVERY if self.details.get("reading", {}).get("augment") else 1
 
+    def is_augmented(self, frame: int, copy: int) -> bool:
+        """Returns whether that `copy` of the window at `frame` of an episode is augmented."""
+        return copy > 0 or frame // self.stride % self.clean_every > 0
+
     def parts(self, kind: Kind) -> list[Part]:
         """Returns its parts of that `kind`, in order."""
         count = self.window_parts if kind == "windows" else self.text_parts
@@ -156,9 +160,9 @@ def tar_path(key: str, part: Part) -> str:
     return f"{folder}/{digest(name)[:2]}/{name}"
 
 
-def window_key(key: str, episode: int, frame: int) -> str:
-    """Returns the WebDataset key of the window at that `episode` and `frame` of the source `key`."""
-    return f"{key}-{episode:07d}-{frame:07d}"
+def window_key(key: str, episode: int, frame: int, copy: int = 0) -> str:
+    """Returns the WebDataset key of that `copy` of the window at that `episode` and `frame` of the source `key`."""
+    return f"{key}-{episode:07d}-{frame:07d}" + (f"-{copy:02d}" if copy else "")
 
 
 def part_path(key: str, part: Part) -> str:

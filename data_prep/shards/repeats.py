@@ -32,8 +32,14 @@ class _Episode(NamedTuple):
         return slice(first, first + int(self.table.episodes["windows"][self.row]))
 
     @property
+    def clean_rows(self) -> np.ndarray:
+        """The rows of its windows that are not augmented. Only those are the same in a copy of the episode."""
+        source = self.table.source
+        return np.arange(self.window_rows.start, self.window_rows.stop, source.copies * source.clean_every)
+
+    @property
     def frames(self) -> np.ndarray:
-        return self.table.windows["frame"][self.window_rows]
+        return self.table.windows["frame"][self.clean_rows]
 
 
 class Repeat(NamedTuple):
@@ -84,8 +90,8 @@ def _same_windows(fetcher: Fetcher, a: _Episode, b: _Episode) -> bool:
     """Compares the first, middle and last of the windows that both episodes have. Their strides may differ."""
     common, a_positions, b_positions = np.intersect1d(a.frames, b.frames, return_indices=True)
     for pick in {0, len(common) // 2, len(common) - 1}:
-        a_span = a.table.span("windows", a.window_rows.start + a_positions[pick])
-        b_span = b.table.span("windows", b.window_rows.start + b_positions[pick])
+        a_span = a.table.span("windows", a.clean_rows[a_positions[pick]])
+        b_span = b.table.span("windows", b.clean_rows[b_positions[pick]])
         if a_span.crc == b_span.crc:
             continue
         one = safetensors.torch.load(fetcher.read(a_span))

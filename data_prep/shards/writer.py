@@ -147,7 +147,10 @@ class WindowWriter(_PartWriter):
         episode = int(self._episodes[-1].number)
         for (frame, instruction, text), row in zip(windows, _serialize(tensors), strict=True):
             label = {"source": self._source.name, "episode": episode, "frame": int(frame), "instruction": instruction}
-            self._add(window_key(self._key, episode, frame), row.data, label, episode, frame, text)
+            copy = len(self._rows) % self._source.copies
+            if self._source.clean_every > 1:
+                label |= {"copy": copy, "is_augmented": self._source.is_augmented(int(frame), copy)}
+            self._add(window_key(self._key, episode, frame, copy), row.data, label, episode, frame, text)
         self._records[-1]["windows"] += len(windows)
 
     def note(self, text: str) -> None:

@@ -194,11 +194,12 @@ def match_camera(name: str, cameras: Sequence[str]) -> str | None:
     """Returns the one of `cameras` that `name` means: exactly, by its last word, or by a synonym. Otherwise None."""
     if name in cameras:
         return name
-    similar = [camera for camera in cameras if _short_name(camera) == _short_name(name)]
+    similar = [camera for camera in cameras if short_name(camera) == short_name(name)]
     return similar[0] if len(similar) == 1 else None
 
 
-def _short_name(camera: str) -> str:
+def short_name(camera: str) -> str:
+    """Returns the last word of the name of `camera`, or the usual synonym of that word."""
     last_word = camera.rpartition(".")[2]
     return _SYNONYMS.get(last_word, last_word)
 

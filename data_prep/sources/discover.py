@@ -163,6 +163,11 @@ def _configure(dataset: FoundSource, settings: PrepareSettings) -> FoundSource:
         raise UserError(
             f"choose the reader of {dataset.name} by URL: prepare.sources={{{dataset.url}: {{reader: ...}}}}"
         )
+    if source_settings.copies > 1 and not source_settings.augment:
+        raise UserError(
+            f"prepare.copies={source_settings.copies} would store identical windows of {dataset.name}; "
+            "set prepare.augment=true for it, or copies=1"
+        )
     return replace(dataset, name=source_settings.name or dataset.name, settings=source_settings)
 
 

@@ -18,6 +18,7 @@ from wamkit.data_prep import progress, shards
 from wamkit.data_prep.augment import Augmenter
 from wamkit.data_prep.encoders import TINY, load_text_encoder, load_video_encoder
 from wamkit.data_prep.encoders.base import VideoEncoder
+from wamkit.data_prep.episode_facts import measure_episode
 from wamkit.data_prep.parts import SourcePlan
 from wamkit.data_prep.plan import PreparePlan
 from wamkit.data_prep.prefetch import run_ahead
@@ -151,6 +152,8 @@ def _write_segment(
             actions = None if rows.actions is None else rows.actions[start:stop]
             states = None if rows.states is None else rows.states[start:stop]
             writer.begin(label, stop - start, actions, states)
+            if start == 0:
+                writer.describe(measure_episode(rows, source.profiles, ""))
             continue
         latents = _require_finite(augmenter.encode(encoder, item, episode.number).to(LATENT_DTYPE).cpu(), "VAE")
         starts = item.starts.repeat(source.source.copies)

@@ -67,7 +67,7 @@ class Fetcher:
     """
 
     def __init__(self, url: str, settings: LoaderSettings) -> None:
-        self._url = url
+        self.url = url
         self._settings = settings
         self._is_local = storage.is_local(url)
         self._fs, self._root = storage.locate(url, settings.concurrency)
@@ -173,7 +173,7 @@ class Fetcher:
 
     def _read_once(self, span: ByteRange) -> bytes:
         read = partial(self._pread if self._is_local else self._request, span)
-        return _checked(span, with_retries("read", f"{self._url}/{span.path}", read))
+        return _checked(span, with_retries("read", f"{self.url}/{span.path}", read))
 
     def _pread(self, span: ByteRange) -> bytes:
         descriptor = os.open(f"{self._root}/{span.path}", os.O_RDONLY)
@@ -189,11 +189,11 @@ class Fetcher:
             if http_status(error) == 416:  # The file ends before the range.
                 return b""
             # The next try may need a new client, with new keys.
-            self._fs = storage.locate(self._url, self._settings.concurrency)[0]
+            self._fs = storage.locate(self.url, self._settings.concurrency)[0]
             raise
 
     def _damage_error(self, path: str, cause: str) -> UserError:
         remedy = (
             "restore it from a copy, or prepare the sources into a new folder; `wam inspect --verify` lists all damage"
         )
-        return UserError(f"{storage.join(self._url, path)} is damaged: {cause}\n{remedy}")
+        return UserError(f"{storage.join(self.url, path)} is damaged: {cause}\n{remedy}")

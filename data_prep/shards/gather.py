@@ -13,6 +13,7 @@ import numpy as np
 from wamkit.configs.errors import UserError
 from wamkit.configs.system import storage
 from wamkit.data_prep.shards import moments
+from wamkit.data_prep.shards.facts import EpisodeFacts, write_facts
 from wamkit.data_prep.shards.layout import (
     FORMAT_VERSION,
     ROWS,
@@ -37,9 +38,11 @@ def gather(stage: StagingArea, source: Source, without: Sequence[Skipped] = ()) 
     """
     skipped = {entry.episode: entry for entry in without}
     notes = []
+    facts = {}
     # This is a pass of its own, since a later part can find an episode broken whose start is fine.
     for part in _read_parts(stage.url, source, "windows"):
         notes += part.get("notes", [])
+        facts |= {number: EpisodeFacts(*fields) for number, fields in part.get("facts", [])}
         for entry in part["skipped"]:
             skipped.setdefault(entry["episode"], Skipped(**entry))
     lists: dict[str, Any] = {"tasks": [], "episodes": [], "tars": {"windows": [], "text": []}}
@@ -55,6 +58,9 @@ def gather(stage: StagingArea, source: Source, without: Sequence[Skipped] = ()) 
     index = {name: stage.checksum(name) for name in ("windows.bin", "text.bin", "episodes.bin", "lists.json")}
     for name in index:
         stage.publish(name, index_path(source.key, name))
+    facts = {number: entry for number, entry in facts.items() if number not in skipped}
+    if len(facts) == len(lists["episodes"]):  # Parts that an earlier release finished have none.
+        write_facts(stage, source, facts)
     return StoredSource(
         source=source,
         episodes=len(lists["episodes"]),

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from wamkit.configs.data import LoaderSettings
 from wamkit.configs.system.retry import with_retries
+from wamkit.data_prep.shards.facts import EpisodeFacts, read_facts
 from wamkit.data_prep.shards.fetch import ByteRange, Fetcher
 from wamkit.data_prep.shards.layout import ROWS, Kind, Part, StoredSource, index_path, read_version, tar_path
 
@@ -51,6 +52,28 @@ class SourceIndex:
     def text(self) -> np.ndarray:
         """The table of text embeddings, mapped from a file."""
         return self._map("text")
+
+    @cached_property
+    def facts(self) -> list[EpisodeFacts]:
+        """The facts of each episode. It raises `UserError`, with the remedy, for shards that were made without them."""
+        by_number = read_facts(self._fetcher.url, self.source)
+        return [by_number[number] for number in self.episodes["number"].tolist()]
+
+    @cached_property
+    def flag_columns(self) -> list[str]:
+        """The source's columns that hold an outcome, or only 0 and 1, for each frame or each episode."""
+        flags = {item for facts in self.facts for item in facts.flags.items()}
+        return sorted({name for name, _ in flags if (name, None) not in flags})
+
+    def episode_flags(self, column: str) -> np.ndarray | None:
+        """Returns whether `column` is ever true or positive in each episode, or None if it is not in `flag_columns`."""
+        if column not in self.flag_columns:
+            return None
+        return np.array([facts.flags.get(column, False) for facts in self.facts], bool)
+
+    def motion(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns, for each episode, the first frame at which the robot moves, and one past the last."""
+        return np.array([facts.start for facts in self.facts]), np.array([facts.stop for facts in self.facts])
 
     def tasks(self, block: int | None = None) -> list[str]:
         """Returns each episode's task. With `block`, a demo's task is the number of its block of that many."""

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.system import storage
+from wamkit.data_prep.shards.facts import has_facts, read_facts
 from wamkit.data_prep.shards.layout import ROWS, Checksum, Part, index_path, tar_path
 from wamkit.data_prep.shards.reader import ShardSet, SourceIndex
 
@@ -19,7 +20,7 @@ TARS_AT_ONCE = 4
 def find_damage(shards: ShardSet) -> list[str]:
     """Reads all of `shards`, and returns a line for each file that is damaged or missing."""
     damage = []
-    checks: list[Callable[[], None]] = []
+    checks: list[Callable[[], object]] = []
     for index in shards.indexes:
         files = {index_path(index.key, name): checksum for name, checksum in index.stored.index.items()}
         errors = [_error_of(partial(shards.fetcher.check, path, checksum)) for path, checksum in files.items()]
@@ -27,6 +28,8 @@ def find_damage(shards: ShardSet) -> list[str]:
             damage += broken  # Its tars cannot be checked without the index.
         else:
             checks += _tar_checks(shards, index)
+        if has_facts(shards.url, index.source):
+            checks.append(partial(read_facts, shards.url, index.source))
     pool = ThreadPoolExecutor(TARS_AT_ONCE)
     try:
         results = tqdm(pool.map(_error_of, checks), "verifying", len(checks), leave=False, unit="tar", disable=None)
@@ -55,7 +58,7 @@ def _check_tar(shards: ShardSet, path: str, checksum: Checksum, rows: np.ndarray
             raise UserError(f"{storage.join(shards.url, path)} is damaged: the record at byte {offset} is wrong")
 
 
-def _error_of(check: Callable[[], None]) -> str | None:
+def _error_of(check: Callable[[], object]) -> str | None:
     try:
         check()
     except UserError as error:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from wamkit.configs.system import storage
 from wamkit.data_prep.shards import moments
+from wamkit.data_prep.shards.facts import EpisodeFacts
 from wamkit.data_prep.shards.layout import ROWS, EpisodeRecord, Part, Source, part_path, tar_path, window_key
 from wamkit.data_prep.shards.staging import StagingArea
 
@@ -121,6 +122,7 @@ class WindowWriter(_PartWriter):
         self._records: list[np.ndarray] = []
         self._skipped: list[dict[str, Any]] = []
         self._notes: list[tuple[int, str]] = []
+        self._facts: list[tuple[int, EpisodeFacts]] = []
         self._begun_at: tuple[int, int] | None = None  # the tar's size and the number of rows at `begin`
 
     def begin(
@@ -153,6 +155,10 @@ class WindowWriter(_PartWriter):
             self._add(window_key(self._key, episode, frame, copy), row.data, label, episode, frame, text)
         self._records[-1]["windows"] += len(windows)
 
+    def describe(self, facts: EpisodeFacts) -> None:
+        """Records the `facts` of the whole of the current episode."""
+        self._facts.append((int(self._episodes[-1].number), facts))
+
     def note(self, text: str) -> None:
         """Records `text` as a warning about the current episode."""
         episode = self._episodes[-1]
@@ -174,6 +180,7 @@ class WindowWriter(_PartWriter):
         return {
             "skipped": self._skipped,
             "notes": self._notes,
+            "facts": self._facts,
             "names": [episode.name for episode in self._episodes],
             "tasks": [episode.task for episode in self._episodes],
             "episodes": _to_base64(np.array(self._records, self._source.episode_row)),

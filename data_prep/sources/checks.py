@@ -6,7 +6,7 @@ A fault in the data is a `BrokenEpisode`. A fault in the reader's code is a plai
 import json
 import math
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -87,6 +87,11 @@ def check_rows(reader: object, episode: SourceEpisode, rows: Any) -> EpisodeRows
         raise reader_fault(reader, "rows() must give `task` as a str, and `instructions` as a list of one str a frame")
     if len(rows.instructions) != episode.length:
         raise BrokenEpisode(f"it has {len(rows.instructions)} instructions for {episode.length} frames")
+    if not (isinstance(rows.flags, Mapping) and _is_strings(list(rows.flags))):
+        raise reader_fault(reader, f"rows() must give `flags` as a dict by column name, not {_describe(rows.flags)}")
+    for name, values in rows.flags.items():
+        if np.asarray(values).dtype.kind not in "fiub":
+            raise reader_fault(reader, f"the flag {name} must be a number or an array of them, not {_describe(values)}")
     actions = _check_values(reader, "actions", rows.actions, episode.length)
     states = _check_values(reader, "states", rows.states, episode.length)
     return rows._replace(actions=actions, states=states)

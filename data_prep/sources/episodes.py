@@ -1,7 +1,8 @@
 """The records that a reader returns for an episode, and the error for an episode that is broken."""
 
+import hashlib
 import traceback
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -50,12 +51,14 @@ class EpisodeRows(NamedTuple):
         instructions: The instruction at each frame.
         actions: [frames, action size] in the robot's units, or None for action-free video.
         states: [frames, state size] in the robot's units, or None.
+        flags: Columns such as `success` or `reward`, by name. Each is one number, or an array with one for each frame.
     """
 
     task: str
     instructions: Sequence[str]
     actions: np.ndarray | None = None
     states: np.ndarray | None = None
+    flags: Mapping[str, np.ndarray | float] = {}
 
     def values(self, kind: str) -> np.ndarray | None:
         """Returns the actions if `kind` is `action`, and the states if it is `state`."""
@@ -90,6 +93,14 @@ def parsing(path: str, *extra_errors: type[Exception]) -> Iterator[None]:
         if isinstance(error, MemoryError | FileNotFoundError | PermissionError) or getattr(error, "errno", None):
             raise
         raise BrokenEpisode(f"{path} is damaged or cut short ({str(error).strip():.200})") from None
+
+
+def hash_bytes(pieces: Iterable[bytes]) -> str:
+    """Returns one hash of all `pieces`, in their order."""
+    total = hashlib.sha256()
+    for piece in pieces:
+        total.update(piece)
+    return total.hexdigest()
 
 
 def clear_tracebacks(error: BaseException | None) -> None:

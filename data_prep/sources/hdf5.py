@@ -5,7 +5,7 @@ import math
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import h5py
@@ -44,6 +44,7 @@ class _DemoEntry(NamedTuple):
     demo: Demo | None
     lengths: dict[str, int]  # of its cameras and chosen columns
     problem: str | None = None
+    scalars: tuple[str, ...] = ()  # its other columns that hold one number, for each frame or in all
 
 
 class Hdf5Reader(SourceReader):
@@ -94,7 +95,11 @@ class Hdf5Reader(SourceReader):
             raise UserError(f"{self.folder.url} mixes {self.format} and {demo.format} files; give each its own folder")
         names = [*demo.cameras.values(), *self.action, *self.state]
         lengths = {name: len(datasets[name]) for name in names if name in datasets and datasets[name].ndim}
-        return _DemoEntry(path, demo, lengths)
+        others = {name: data for name, data in datasets.items() if name not in names and data.dtype.kind in "fiub"}
+        scalars = tuple(
+            name for name, data in others.items() if data.shape is not None and data.shape[1:] in ((), (1,))
+        )
+        return _DemoEntry(path, demo, lengths, None, scalars)
 
     def _choose_columns(self, demo: Demo, datasets: Datasets) -> None:
         self.format = demo.format
@@ -123,7 +128,7 @@ class Hdf5Reader(SourceReader):
         return [self._episode(number, cameras, fps) for number in range(len(self.entries))]
 
     def _episode(self, number: int, cameras: Sequence[str], fps: float) -> SourceEpisode:
-        path, demo, lengths, problem = self.entries[number]
+        path, demo, lengths, problem, _ = self.entries[number]
         if demo is None:
             return SourceEpisode(number, path, 0, (path,), problem)
         names = [*(demo.cameras.get(camera, camera) for camera in cameras), *self.action, *self.state]
@@ -147,13 +152,14 @@ class Hdf5Reader(SourceReader):
             group = file[demo.group or "/"]
             actions = join_columns({name: group[name][first_action_row:] for name in self.action}, length)
             states = join_columns({name: group[name][:length] for name in self.state}, length)
+            flags = {name: group[name][()] for name in self.entries[episode.number].scalars} | _number_attributes(group)
         if actions is not None and self.options.get("convert_gripper"):
             # The simulator has −1 for open and 1 for closed. The published datasets and models have 1 and 0.
             actions[:, -1] = (1 - actions[:, -1]) / 2
         wordings = self._wordings(demo)
         # The wording changes with each window. If it changed with each frame, a stride could skip most of them.
         instructions = [wordings[frame // self.settings.stride % len(wordings)] for frame in range(length)]
-        return EpisodeRows(demo.task or wordings[0], instructions, actions, states)
+        return EpisodeRows(demo.task or wordings[0], instructions, actions, states, flags)
 
     @override
     def frames(self, camera: str, request: FrameRequest) -> Frames:
@@ -166,6 +172,17 @@ class Hdf5Reader(SourceReader):
             read = _read_raw if is_raw_image(dataset) else _read_compressed
             for image in read(dataset, wanted):
                 yield {"half": image[::-1, ::-1], "mirror": image[:, ::-1], None: image}[demo.turn]
+
+
+def _number_attributes(group: h5py.Group) -> dict[str, float]:
+    numbers = {}
+    for name in group.attrs:
+        # h5py cannot read every type of attribute, and such a one is no flag.
+        with suppress(OSError, TypeError):
+            value = np.asarray(group.attrs[name])
+            if value.size == 1 and value.dtype.kind in "fiub":
+                numbers[name] = value.item()
+    return numbers
 
 
 def _read_raw(dataset: h5py.Dataset, wanted: Sequence[int]) -> Frames:

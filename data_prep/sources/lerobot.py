@@ -1,6 +1,5 @@
 """Reads LeRobot datasets, with cameras as video files or as images in the tables."""
 
-import posixpath
 import re
 from collections.abc import Sequence
 
@@ -18,22 +17,20 @@ from wamkit.data_prep.sources.episodes import (
     Frames,
     SourceEpisode,
     join_columns,
-    parsing,
 )
 from wamkit.data_prep.sources.folder import SourceFolder
-from wamkit.data_prep.sources.lerobot_columns import choose_action_and_state, stored_columns, video_folders
-from wamkit.data_prep.sources.lerobot_meta import (
-    BOOKKEEPING,
-    INFO,
-    FileSpan,
-    read_entries,
-    read_info,
-    read_tasks,
+from wamkit.data_prep.sources.lerobot_columns import (
+    choose_action_and_state,
+    read_flags,
+    scalar_columns,
+    stored_columns,
+    video_folders,
 )
+from wamkit.data_prep.sources.lerobot_images import table_frames
+from wamkit.data_prep.sources.lerobot_meta import BOOKKEEPING, INFO, FileSpan, read_entries, read_info, read_tasks
 from wamkit.data_prep.sources.lerobot_video import Timeline, frames_by_timestamp, frames_in_order, refuse_absent_videos
 from wamkit.data_prep.sources.names import declared_names, join_names
-from wamkit.data_prep.sources.pictures import decode_image, to_rgb
-from wamkit.data_prep.sources.table import numeric_column, open_table, read_cells, read_columns
+from wamkit.data_prep.sources.table import numeric_column, open_table, read_columns
 from wamkit.data_prep.sources.video import is_video, open_video
 
 _DATASET_FILE = re.compile(r"meta/(info|tasks|episodes)[./].*|(?!meta/).*(\.parquet|/.*\.(png|jpe?g))")
@@ -80,7 +77,8 @@ class LeRobotReader(SourceReader):
         )
         if not (self.tasks and all(self.tasks.values()) and "task_index" in stored):
             self.without_instruction = sum(not entry.instruction for entry in self.entries.values())
-        self.action, self.state = choose_action_and_state(self.info, stored, settings, folder.url)
+        self.action, self.state = choose_action_and_state(self.info, list(stored), settings, folder.url)
+        self._scalars = [name for name in scalar_columns(self.info, stored) if name not in (*self.action, *self.state)]
         self._sizes: dict[str, int] = {}
         self._cached_table: tuple[str, pa.Table] = ("", None)  # a v3 table holds many episodes
         self._measure_columns()
@@ -161,7 +159,7 @@ class LeRobotReader(SourceReader):
         assert span is not None
         path, table = self._cached_table  # One read, because two episodes are read at a time
         if path != span.path:
-            table = read_columns(self.folder, span.path, [*self.action, *self.state, *BOOKKEEPING])
+            table = read_columns(self.folder, span.path, [*self.action, *self.state, *self._scalars, *BOOKKEEPING])
             self._cached_table = span.path, table
         if span.stop is not None:
             table = table[int(span.start) : int(span.stop)]
@@ -180,7 +178,8 @@ class LeRobotReader(SourceReader):
             instructions = [self._instruction(index) for index in indices]
         actions = join_columns({name: numeric_column(table, name) for name in self.action}, episode.length)
         states = join_columns({name: numeric_column(table, name) for name in self.state}, episode.length)
-        return EpisodeRows(instructions[0], instructions, actions, states)
+        flags = {**read_flags(table, self._scalars), **self.entries[episode.number].flags}
+        return EpisodeRows(instructions[0], instructions, actions, states, flags)
 
     def _instruction(self, index: int) -> str:
         if index not in self.tasks:
@@ -201,9 +200,11 @@ class LeRobotReader(SourceReader):
 
     @override
     def frames(self, camera: str, request: FrameRequest) -> Frames:
-        if camera in self.entries[request.episode.number].videos:
+        entry = self.entries[request.episode.number]
+        if camera in entry.videos:
             return self._video_frames(camera, request)
-        return self._table_frames(camera, request)
+        assert entry.table is not None
+        return table_frames(self.folder, entry.table, camera, request.wanted)
 
     def _video_frames(self, camera: str, request: FrameRequest) -> Frames:
         episode = request.episode
@@ -219,25 +220,3 @@ class LeRobotReader(SourceReader):
                 yield from frames_by_timestamp(video, span, timestamps, self.info.fps)
             else:
                 yield from frames_in_order(video, span, episode.length, request.wanted)
-
-    def _table_frames(self, camera: str, request: FrameRequest) -> Frames:
-        span = self.entries[request.episode.number].table
-        assert span is not None
-        rows = [int(span.start) + frame for frame in request.wanted]
-        for frame, cell in zip(request.wanted, read_cells(self.folder, span.path, camera, rows), strict=True):
-            with parsing(f"frame {frame} of {camera} in {span.path}", OverflowError, TypeError):
-                if isinstance(cell, list):
-                    image = to_rgb(np.array(cell, np.uint8))
-                else:
-                    image = decode_image(self._image_bytes(cell))
-            yield image
-
-    def _image_bytes(self, cell: object) -> bytes:
-        content = cell
-        if isinstance(cell, dict):
-            content = cell.get("bytes") or cell.get("path")
-        if isinstance(content, bytes):
-            return content
-        if isinstance(content, str) and posixpath.normpath(content) in self.folder.files:
-            return self.folder.read_bytes(posixpath.normpath(content))
-        raise BrokenEpisode(f"an image is neither in its table nor a file inside the dataset: {content!r:.100}")

@@ -3,25 +3,44 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+import numpy as np
+import pyarrow as pa
+
 from wamkit.configs.prepare import NONE, SourceSettings
 from wamkit.data_prep.sources.episodes import BrokenEpisode
 from wamkit.data_prep.sources.folder import SourceFolder
 from wamkit.data_prep.sources.lerobot_meta import BOOKKEEPING, EpisodeEntry, LeRobotInfo
 from wamkit.data_prep.sources.names import choose_columns
-from wamkit.data_prep.sources.table import open_table
+from wamkit.data_prep.sources.table import numeric_column, open_table
 from wamkit.data_prep.sources.video import is_video
 
 _ACTION_OR_STATE = ("action", "state", "observation.state")
 _NUMERIC_TYPES = ("float", "int", "uint", "bool", "double")
 
 
-def stored_columns(folder: SourceFolder, entries: Mapping[int, EpisodeEntry]) -> list[str]:
-    """Returns the column names of the first readable table of the episodes in `entries`."""
+def stored_columns(folder: SourceFolder, entries: Mapping[int, EpisodeEntry]) -> dict[str, pa.DataType]:
+    """Returns the columns, with their types, of the first readable table of the episodes in `entries`."""
     for entry in entries.values():
         if entry.table and entry.table.path in folder.files:
             with suppress(BrokenEpisode), open_table(folder, entry.table.path) as file:
-                return list(file.schema_arrow.names)
-    return []
+                return {column.name: column.type for column in file.schema_arrow}
+    return {}
+
+
+def scalar_columns(info: LeRobotInfo, stored: Mapping[str, pa.DataType]) -> list[str]:
+    """Returns the columns that hold one number for each frame, by what `info` declares or how they are `stored`."""
+    declared = [name for name, feature in info.features.items() if feature.shape in (1, [1], [])]
+    plain = [name for name, column_type in stored.items() if pa.types.is_primitive(column_type)]
+    return [name for name in dict.fromkeys([*declared, *plain]) if name not in BOOKKEEPING]
+
+
+def read_flags(table: pa.Table, columns: Sequence[str]) -> dict[str, np.ndarray]:
+    """Returns those of the scalar `columns` that `table` has as numbers."""
+    flags = {}
+    for name in columns:
+        with suppress(BrokenEpisode, pa.ArrowException):
+            flags[name] = numeric_column(table, name)
+    return flags
 
 
 def video_folders(folder: SourceFolder) -> list[str]:

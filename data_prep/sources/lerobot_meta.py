@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 INFO = "meta/info.json"
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _FIELD = re.compile(r"\{(\w+)(?::0?(\d?)d)?\}")
+_LAYOUT = re.compile(r"(index|timestamp|^length)$")
 _CHUNK = re.compile(r"chunk-\d+")
 
 
@@ -84,6 +85,7 @@ class EpisodeEntry(NamedTuple):
     instruction: str | None
     table: FileSpan | None
     videos: dict[str, FileSpan]
+    flags: dict[str, float]  # its other numbers, such as `success`
 
 
 def video_columns(camera: str) -> list[str]:
@@ -136,7 +138,11 @@ def read_entries(folder: SourceFolder, info: LeRobotInfo) -> dict[int, EpisodeEn
             raise UserError(f"{folder.locate('meta/episodes')} lists episode {number} twice; renumber one")
         table = scanned.get(number) if must_scan else FileSpan(templates.fill(info.data_path, number))
         instruction = fields.tasks if isinstance(fields.tasks, str) else _first_text(fields.tasks or [])
-        entries[number] = EpisodeEntry(fields.length, instruction, table, dict(templates.videos(number, record, is_v3)))
+        videos = dict(templates.videos(number, record, is_v3))
+        flags = {
+            key: value for key, value in record.items() if isinstance(value, int | float) and not _LAYOUT.search(key)
+        }
+        entries[number] = EpisodeEntry(fields.length, instruction, table, videos, flags)
     if is_v3:
         unlisted = [f"episode {number}" for number in scanned if number not in entries]
     else:

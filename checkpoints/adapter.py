@@ -1,4 +1,4 @@
-"""A LoRA run's frozen weights. They are stored once, in `base` beside the checkpoints, and merged on export."""
+"""A run's frozen weights. They are stored once, in `base` beside the checkpoints, and merged on export."""
 
 import hashlib
 import json
@@ -15,8 +15,8 @@ from wamkit.configs.system import storage
 FILE_VALUES = 250_000_000
 
 
-class LoraAdapter(Frozen):
-    """What a LoRA run records so that its adapters can be merged into the frozen base weights."""
+class FrozenBase(Frozen):
+    """What a run records of its frozen weights, and of how any LoRA adapters are merged into them."""
 
     base_files: list[str]
     base_hash: str
@@ -24,10 +24,10 @@ class LoraAdapter(Frozen):
     factors: dict[str, tuple[str, str]]  # by frozen weight, the names of A and B; merging adds scale · B·A
 
     def base(self, run_dir: str) -> TensorFiles:
-        """Returns the frozen weights in `run_dir`, after checking that the adapter was trained on them."""
+        """Returns the frozen weights in `run_dir`, after checking that the run was trained on them."""
         tensors = TensorFiles(storage.join(run_dir, "base", name) for name in self.base_files)
         if _hash(tensors) != self.base_hash:
-            raise UserError(f"{run_dir}/base is not the model that this adapter was trained on; restore that folder")
+            raise UserError(f"{run_dir}/base is not the model that this run was trained on; restore that folder")
         return tensors
 
 
@@ -60,7 +60,7 @@ def _hash(tensors: TensorFiles) -> str:
 class MergedWeights(Mapping[str, Tensor]):
     """The base weights with the adapters merged in, as a plain model has them. Each is computed when it is read."""
 
-    def __init__(self, adapter: LoraAdapter, base: TensorFiles, trained: TensorFiles) -> None:
+    def __init__(self, adapter: FrozenBase, base: TensorFiles, trained: TensorFiles) -> None:
         self._adapter = adapter
         self._base = base
         self._trained = trained

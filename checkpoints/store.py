@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from pydantic import field_validator
 from torch import Tensor
 
-from wamkit.checkpoints.adapter import LoraAdapter, MergedWeights
+from wamkit.checkpoints.adapter import FrozenBase, MergedWeights
 from wamkit.checkpoints.metrics import read_metrics
 from wamkit.checkpoints.tensors import TensorFiles
 from wamkit.configs.base import Frozen
@@ -40,7 +40,7 @@ class Run(Frozen):
     data_fingerprint: str
     data_summary: str
     steps: int
-    adapter: LoraAdapter | None = None  # of a LoRA run
+    adapter: FrozenBase | None = None  # of a LoRA run
     home: str | None = None  # the folder that `id` belongs to; format 1 does not say
 
     @field_validator("settings")

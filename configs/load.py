@@ -97,6 +97,10 @@ def _refuse_void_settings(settings: Settings, layers: list[Layer]) -> None:
         # A user who sets the ruling key in the same layer, or in a later one, means it.
         if is_void and chosen_in.get(key, -1) > chosen_in.get(ruling_key, -1):
             raise UserError(f"{key} would have no effect, because of {ruling_key}; {remedy}")
+    for key, ruling_key, remedy in settings.void_training_keys():
+        # These are never meant together. But a later layer may still overrule a file that gives the void key.
+        if key in chosen_in and chosen_in[key] >= chosen_in.get(ruling_key, -1):
+            raise UserError(f"{key} would have no effect, because of {ruling_key}; {remedy}")
 
 
 def validate(kind: type[Model], values: Any, origin: str | None = None) -> Model:

@@ -114,12 +114,13 @@ class ModelSettings(Architecture):
 
     init: Text | None = Field(
         default=WAN,
-        description="The weights to start from: Wan2.2, or a wamkit model to fine-tune, as a Hub name, a folder or a "
-        "URL. With `null`, training starts from random weights.",
+        description="The weights to start from: Wan2.2, or a wamkit model, run, checkpoint or milestone to fine-tune, "
+        "as a Hub name, a folder or a URL. With `null`, training starts from random weights.",
     )
     freeze_video: bool = Field(
         default=False,
-        description="Whether to keep the video expert as `model.init` has it, and train only the action expert.",
+        description="Whether to train only the action expert. The video expert, and the state encoder that feeds it, "
+        "stay as they start.",
     )
     lora_rank: NonNegativeInt = Field(
         default=0,
@@ -130,6 +131,18 @@ class ModelSettings(Architecture):
         default=None,
         description="The LoRA adapters are scaled by this value over their rank. If it is unset, it equals the rank.",
     )
+
+    @model_validator(mode="after")
+    def _check_freezing(self) -> Self:
+        if not self.freeze_video:
+            return self
+        if self.init is None:
+            raise ValueError("model.freeze_video would freeze random weights; give model.init")
+        if self.lora_rank:
+            raise ValueError("model.lora_rank trains the video expert, and model.freeze_video does not; choose one")
+        if self.future == "queries":
+            raise ValueError("model.future=queries learns through the video expert; leave out model.freeze_video")
+        return self
 
     @property
     def architecture(self) -> Architecture:

@@ -80,8 +80,8 @@ class CheckpointSettings(Frozen):
     )
     milestone_every: PositiveInt | None = Field(
         default=None,
-        description="If it is set, the weights of every so many steps are kept for good, without the "
-        "optimizer's state.",
+        description="If it is set, the weights of every so many steps are kept for good as a milestone, which has no "
+        "optimizer state and cannot be resumed from.",
     )
 
 
@@ -190,6 +190,20 @@ class Settings(Frozen):
                 "train.precision=fp8 needs model.width, model.ffn and model.heads × model.head_dim "
                 "to be multiples of 16; use bf16"
             )
+
+    def void_training_keys(self) -> list[tuple[str, str, str]]:
+        """Returns each rate, schedule or loss setting that another leaves without effect, that other, and a remedy."""
+        train = self.train
+        frozen = self.model.freeze_video
+        has_own_rates = train.action_lr and (train.video_lr or frozen)
+        rules = [
+            (train.schedule != "wsd", "train.decay_share", "train.schedule", "set the schedule to wsd"),
+            (train.schedule == "constant", "train.final_lr_share", "train.schedule", "use cosine or wsd"),
+            (has_own_rates, "train.lr", "train.action_lr", "leave it out"),
+            (frozen and train.video_lr, "train.video_lr", "model.freeze_video", "leave it out"),
+            (frozen and self.model.video_weight, "model.video_weight", "model.freeze_video", "leave it out"),
+        ]
+        return [(key, ruling_key, remedy) for is_void, key, ruling_key, remedy in rules if is_void]
 
     def compiles_on(self, device_type: str) -> bool:
         """Returns whether training compiles the blocks on a device of that type, `cpu` or `cuda`."""

@@ -51,7 +51,8 @@ class TrainSettings(Frozen):
     )
     action_lr: PositiveFloat | None = Field(
         default=None,
-        description="The peak learning rate of the action expert. If it is unset, it is `train.lr`.",
+        description="The peak learning rate of the action expert and the state encoder. If it is unset, it is "
+        "`train.lr`.",
     )
     schedule: Literal["cosine", "constant", "wsd"] = Field(
         default="cosine",
@@ -66,11 +67,11 @@ class TrainSettings(Frozen):
     beta2: Beta = Field(default=0.95, description="AdamW's decay rate for the mean of the squared gradients.")
     weight_decay: NonNegativeFloat = Field(default=0.01, description="AdamW's weight decay.")
     warmup_share: Proportion = Field(
-        default=0.05, description="The share of the steps over which the learning rate rises linearly to `train.lr`."
+        default=0.05, description="The share of the steps over which the learning rate rises linearly to its peak."
     )
     final_lr_share: Proportion = Field(
         default=0.01,
-        description="The share of `train.lr` to which the learning rate falls after the warm-up, along a cosine.",
+        description="The share of its peak to which the `cosine` and `wsd` schedules take the learning rate.",
     )
     clip: PositiveFloat = Field(
         default=1.0, description="The largest norm of the gradient. A larger gradient is scaled down to it."
@@ -110,7 +111,16 @@ class TrainSettings(Frozen):
             raise ValueError("give one of train.steps and train.epochs")
         if self.attention != "auto" and self.precision == "fp32":
             raise ValueError(f"train.attention={self.attention} has no float32 kernels; use auto, or bf16")
+        if self.schedule == "wsd" and not self.decay_share:
+            raise ValueError("train.decay_share=0 leaves train.schedule=wsd no decay; use train.schedule=constant")
+        if self.schedule == "wsd" and self.warmup_share + self.decay_share > 1:
+            raise ValueError("train.warmup_share and train.decay_share add up to more than the whole run; lower one")
         return self
+
+    @property
+    def rate_factors(self) -> dict[str, float]:
+        """The learning rates of the `video` expert and the `action` expert, as multiples of `lr`."""
+        return {"video": (self.video_lr or self.lr) / self.lr, "action": (self.action_lr or self.lr) / self.lr}
 
     @property
     def weights(self) -> Literal["fp32", "bf16"]:

@@ -58,7 +58,7 @@ def watch(*command: object) -> dict[str, float]:
 def make_released(folder: Path, layers: int) -> None:
     with torch.device("meta"):
         model = WorldActionModel(
-            load_settings("libero", [f"model.layers={layers}"]).model.architecture, 4096, 7, 8, (3, 14, 28)
+            load_settings("libero", [f"model.layers={layers}"]).model.architecture, 4096, [7], [8], (3, 14, 28)
         )
     write_fastwam(folder / "in.pt", RandomWeights(stored_shapes(weight_table(model))), "bf16", 0)
     values = dict(zip(Statistics.model_fields, (-1, 1, 0, 1), strict=True))

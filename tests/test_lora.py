@@ -81,6 +81,6 @@ def test_an_adapter_on_another_base_is_refused(runs, tmp_path):
     run = shutil.copytree(runs[0] / "plain", tmp_path / "run")
     file = str(run / "base" / "base-00000.safetensors")
     write_tensors(file, {name: tensor + 1 for name, tensor in TensorFiles([file]).items()})
-    with pytest.raises(UserError, match="not the model that this adapter was trained on"):
+    with pytest.raises(UserError, match="not the model that this run was trained on"):
         export_model(str(run), str(tmp_path / "model"))
     assert not (tmp_path / "model" / "config.json").exists()

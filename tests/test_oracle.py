@@ -40,7 +40,7 @@ def oracle_model(dtype=torch.float32, **settings):
     architecture = Architecture(**{k: v for k, v in SHAPE.items() if k in Architecture.model_fields}, **settings)
     with torch.device("meta"):
         model = WorldActionModel(
-            architecture, SHAPE["text_dim"], SHAPE["action_dim"], SHAPE["state_dim"], SHAPE["latent"]
+            architecture, SHAPE["text_dim"], [SHAPE["action_dim"]], [SHAPE["state_dim"]], SHAPE["latent"]
         )
     return load_weights(model, read_fastwam(FOLDER / "checkpoint.pt"), torch.device("cpu"), dtype, "the oracle")
 

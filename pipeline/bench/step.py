@@ -58,7 +58,9 @@ def run(args: argparse.Namespace) -> Figures:
     figures = measure(step, device, args.repeats, args.trace)
     floor = Floor.of(device, DTYPES[train.weights])
     median = figures["ms"]["median"]
-    figures |= floor.report(floor.seconds(size * training_flops(spec, train.action_draws)), median)
+    figures |= floor.report(
+        floor.seconds(size * training_flops(spec, train.action_draws, settings.model.freeze_video)), median
+    )
     return {
         "what": "training step, one device, communication excluded",
         "batch": size,
@@ -74,6 +76,7 @@ def synthetic_loss(model: nn.Module, spec: ModelSpec, size: int, draws: int = 1)
     """Returns a function that computes the loss of `model` on one fixed, random batch of `size` samples."""
     device = next(model.parameters()).device
     loss = FlowLoss(spec.architecture)
+    loss.setup(spec, device)
     batch, noise = synthetic_batch(spec, size, draws=draws)
     batch = to_device(batch, device)
     noise = to_device(noise, device)

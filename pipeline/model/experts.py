@@ -13,6 +13,7 @@ from wamkit.configs.model import Architecture
 from wamkit.configs.spec import LATENT_CHANNELS, PATCH
 from wamkit.pipeline.model.attention import KeysValues, frequencies, rope_cache
 from wamkit.pipeline.model.block import Block, BlockSizes, CrossAttentionKV, modulate
+from wamkit.pipeline.model.end_layers import end_layer
 
 
 class Context(NamedTuple):
@@ -188,10 +189,11 @@ class VideoExpert(Expert):
 class ActionExpert(Expert):
     """Predicts the velocity of a noised chunk of actions. Each layer attends to the same layer of the video expert."""
 
-    def __init__(self, architecture: Architecture, text_dim: int, action_dim: int) -> None:
+    def __init__(self, architecture: Architecture, text_dim: int, action_dims: Sequence[int]) -> None:
         super().__init__(architecture, architecture.action_width, architecture.action_ffn, text_dim)
-        self.action_encoder = nn.Linear(action_dim, architecture.action_width)
-        self.head = nn.Linear(architecture.action_width, action_dim)
+        widths = [architecture.action_width] * len(action_dims)  # There is one size for each robot.
+        self.action_encoder = end_layer(action_dims, widths)
+        self.head = end_layer(widths, action_dims)
 
     def time_conditioning(self, tau: Tensor, horizon: int) -> TimeConditioning:
         """Returns the conditioning of M chunks of `horizon` actions each, at the noise levels `tau` [B, M]."""
@@ -200,7 +202,12 @@ class ActionExpert(Expert):
         return TimeConditioning(embedding, modulation, rope.repeat(1, tau.shape[1], 1, 1))
 
     def forward(
-        self, actions: Tensor, time: TimeConditioning, context_kv: Iterable[KeysValues], video_kv: Sequence[KeysValues]
+        self,
+        actions: Tensor,
+        time: TimeConditioning,
+        context_kv: Iterable[KeysValues],
+        video_kv: Sequence[KeysValues],
+        robot: Tensor | None = None,
     ) -> Tensor:
         """Runs one action pass.
 
@@ -209,10 +216,11 @@ class ActionExpert(Expert):
             time: The result of `time_conditioning`.
             context_kv: Each layer's keys and values of the context.
             video_kv: Each layer's keys and values of the video tokens that the actions may see.
+            robot: Each sample's robot [B], which only a model of several needs.
 
         Returns:
             The float32 velocity [B, M, K, A].
         """
-        x = self.action_encoder(actions.to(self.action_encoder.weight.dtype))
+        x = self.action_encoder(actions.to(self.action_encoder.weight.dtype), robot)
         x, _ = self._run_blocks(x, time, context_kv, video_kv)
-        return self.head(x).float()
+        return self.head(x, robot).float()

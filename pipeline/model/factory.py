@@ -18,10 +18,14 @@ LORA_TARGETS = ["qkv", "kv", "q", "o", "ffn.0", "ffn.2"]
 
 
 def model_to_train(spec: ModelSpec, settings: Settings) -> WorldActionModel:
-    """Returns the model with the parameters that the run trains: in its precision, and with any LoRA adapters."""
+    """Returns the model with the parameters that the run trains: in its precision, less those that it freezes."""
     model = WorldActionModel.on_meta(spec)
     if settings.model.lora_rank:
         _add_lora_adapters(model, settings.model)
+    if settings.model.freeze_video:
+        # The state encoder is frozen too. It feeds the video expert, and its gradient would have to pass through that.
+        model.requires_grad_(False)
+        model.action.requires_grad_(True)
     return model.to(DTYPES[settings.train.weights])
 
 
@@ -37,7 +41,7 @@ def build_model(settings: Settings, spec: ModelSpec, device: torch.device | None
         UserError: The attention kernels or FP8 cannot run on `device`.
     """
     model = model_to_train(spec, settings)
-    for expert in (model.video, model.action):
+    for expert in [model.action] if settings.model.freeze_video else model.experts:
         expert.activation_checkpointing = settings.train.activation_checkpointing
     if device:
         use_attention(model, "train.attention", settings.train.attention, device)

@@ -53,7 +53,7 @@ def draw_noise(architecture: Architecture, batch: Batch, seed: int, numbers: Seq
 
     Args:
         architecture: Gives each expert's shift, and the probability of τ-mixing.
-        batch: Gives the shapes.
+        batch: Gives the shapes. The action values that a sample's robot lacks get no noise.
         seed: The run's seed.
         numbers: Each sample's number in the run.
         draws: M, the number of action noises for each sample.
@@ -72,6 +72,7 @@ def draw_noise(architecture: Architecture, batch: Batch, seed: int, numbers: Seq
         # Further action draws come last, so that their number changes nothing else.
         generator.random(out=u_action[row, 1:])
         generator.standard_normal(dtype=np.float32, out=action[row, 1:])
+    np.copyto(action, 0, where=~batch.action_value_mask.numpy()[:, None, None])
     tau_video = shift_tau(torch.from_numpy(u_video), architecture.video_shift)
     # τ-mixing makes the future of some samples pure noise, which is what Simple-WAM's actions see when it acts.
     tau_video[torch.from_numpy(u_mixing) < architecture.row.p] = 1

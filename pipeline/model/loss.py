@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from wamkit.configs.model import Architecture
+from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.model.batch import Batch, Noise
 from wamkit.pipeline.model.flow import LossWeight
 from wamkit.pipeline.model.objective import ModelForward, Objective
@@ -42,6 +43,11 @@ class FlowLoss(Objective):
         self.video_weight = architecture.row.video_weight
         self.video_tau_weight = LossWeight(architecture.video_shift)
         self.action_tau_weight = LossWeight(architecture.action_shift)
+        self._may_lack_values = True
+
+    def setup(self, spec: ModelSpec, device: torch.device) -> None:
+        """Spares a model of one robot the kernels that count each sample's action values. An override may omit it."""
+        self._may_lack_values = bool(spec.robots)
 
     def __call__(self, model: ModelForward, batch: Batch, noise: Noise) -> dict[str, Tensor]:
         """Returns the `losses` of one forward pass."""
@@ -61,7 +67,7 @@ class FlowLoss(Objective):
         """Compares the predicted velocities with their target, which is the noise minus the clean data.
 
         Args:
-            batch: The clean samples. Its `future_mask` and `action_mask` say which places count.
+            batch: The clean samples. Its `future_mask`, `action_mask` and `action_value_mask` say which places count.
             output: The noise, the noised inputs and the predictions.
 
         Returns:
@@ -77,12 +83,19 @@ class FlowLoss(Objective):
         tau_weight = torch.where(noise.tau_video == 1, 1.0, self.video_tau_weight(noise.tau_video))
         video = self.masked_mean(video_error, batch.future_mask) * tau_weight
 
-        action_target = noise.action - batch.actions[:, None]
-        action_error = (output.action_velocity - action_target).square().mean(3)  # [B, M, K]
-        weighted_error = action_error * self.action_tau_weight(noise.tau_action)[..., None]
-        action = self.masked_mean(weighted_error.mean(1), batch.action_mask)
-
+        action = self._action_loss(batch, output) if batch.actions.numel() else torch.zeros_like(video)
         return {"total": self.video_weight * video + action, "video": video, "action": action}
+
+    def _action_loss(self, batch: Batch, output: FlowOutput) -> Tensor:
+        target = output.noise.action - batch.actions[:, None]
+        error = (output.action_velocity - target).square().mean(3)  # [B, M, K]
+        weighted_error = error * self.action_tau_weight(output.noise.tau_action)[..., None]
+        loss = self.masked_mean(weighted_error.mean(1), batch.action_mask)
+        if not self._may_lack_values:
+            return loss
+        # Values that a robot lacks have no error, so this is the mean over its own. Else wide robots would dominate.
+        own_values = batch.action_value_mask.sum(1).clamp(min=1)
+        return loss / (own_values / batch.actions.shape[2])
 
     @staticmethod
     def masked_mean(values: Tensor, mask: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from wamkit.configs.model import Architecture
 from wamkit.configs.spec import LATENT_CHANNELS, ModelSpec
 from wamkit.pipeline.model.attention import KeysValues
 from wamkit.pipeline.model.batch import Conditions
-from wamkit.pipeline.model.experts import ActionExpert, Context, TimeConditioning, VideoExpert
+from wamkit.pipeline.model.end_layers import end_layer
+from wamkit.pipeline.model.experts import ActionExpert, Context, Expert, TimeConditioning, VideoExpert
 
 
 class WorldActionModel(nn.Module):
@@ -23,28 +24,42 @@ class WorldActionModel(nn.Module):
     Args:
         architecture: The sizes of the experts, and the paradigm.
         text_dim: E, the width of the text embeddings.
-        action_dim: A, the number of values in an action.
-        state_dim: S, the number of values in a state. It is 0 for a model without one.
+        action_dims: The number of values in each robot's action. With 0, the model has only the video expert.
+        state_dims: The number of values in each robot's state. It is 0 for a robot without one.
         latent_shape: T, H and W, the frames, rows and columns of a window's latents.
     """
 
     def __init__(
-        self, architecture: Architecture, text_dim: int, action_dim: int, state_dim: int, latent_shape: Sequence[int]
+        self,
+        architecture: Architecture,
+        text_dim: int,
+        action_dims: Sequence[int],
+        state_dims: Sequence[int],
+        latent_shape: Sequence[int],
     ) -> None:
         super().__init__()
         self.architecture = architecture
         self.sees_future = architecture.row.sees_future
         self.video = VideoExpert(architecture, text_dim)
-        self.action = ActionExpert(architecture, text_dim, action_dim)
-        self.proprio_encoder = nn.Linear(state_dim, text_dim) if state_dim else None
+        self.has_actions = any(action_dims)
+        if self.has_actions:
+            self.action = ActionExpert(architecture, text_dim, action_dims)
+        self.proprio_encoder = end_layer(state_dims, [text_dim] * len(state_dims)) if any(state_dims) else None
         self.future_queries = _FutureQueries(latent_shape) if architecture.future == "queries" else None
 
     @classmethod
     def on_meta(cls, spec: ModelSpec) -> "WorldActionModel":
         """Returns the model for `spec` on the meta device, where its weights have shapes but take no memory."""
-        inputs = spec.inputs
+        robots = [robot.inputs for robot in spec.robots] or [spec.inputs]
+        action_dims = [inputs.action_dim for inputs in robots]
+        state_dims = [inputs.state_dim for inputs in robots]
         with torch.device("meta"):
-            return cls(spec.architecture, inputs.text_dim, inputs.action_dim, inputs.state_dim, inputs.latent_shape)
+            return cls(spec.architecture, spec.inputs.text_dim, action_dims, state_dims, spec.inputs.latent_shape)
+
+    @property
+    def experts(self) -> list[Expert]:
+        """The video expert, and then the action expert if there is one."""
+        return [self.video, self.action] if self.has_actions else [self.video]
 
     def forward(
         self, latents: Tensor, actions: Tensor, tau_video: Tensor, tau_action: Tensor, conditions: Conditions
@@ -56,7 +71,7 @@ class WorldActionModel(nn.Module):
             actions: The noised actions [B, M, K, A].
             tau_video: The noise level [B] of the future.
             tau_action: The noise level [B, M] of each chunk.
-            conditions: The instruction and the state.
+            conditions: The instruction, the state and the robot.
 
         Returns:
             The float32 velocities of the future [B, C, T - 1, H, W] and of the actions [B, M, K, A]. A velocity
@@ -66,29 +81,31 @@ class WorldActionModel(nn.Module):
 
         video_time = self.video.time_conditioning(tau_video, latents.shape)
         video_velocity, video_kv = self.video(latents, video_time, self.video.context_kv(context), predict_from=1)
+        if not self.has_actions:
+            return video_velocity, actions  # A is 0, so they are as empty as their velocity.
         if self.architecture.future != "noise":
             at_tau1 = self.video.time_conditioning(torch.ones_like(tau_video), latents.shape)
             video_kv = self.placeholder_future_kv(latents, at_tau1, self.video.context_kv(context))
         video_kv = self.visible_to_actions(video_kv, latents.shape[2])
 
         action_time = self.action.time_conditioning(tau_action, actions.shape[2])
-        action_velocity = self.action(actions, action_time, self.action.context_kv(context), video_kv)
+        action_velocity = self.action(actions, action_time, self.action.context_kv(context), video_kv, conditions.robot)
         return video_velocity, action_velocity
 
     def context(self, conditions: Conditions) -> Context:
         """Returns the context of `conditions`, in which the embedded state is one more position after the text."""
-        dtype = self.action.head.weight.dtype
+        dtype = self.video.patch_embedding.weight.dtype
         rows = conditions.text.to(dtype)
         state_index = torch.zeros_like(conditions.text_index[:, 0])  # A sample with no state gets the zero row.
         if self.proprio_encoder is not None:
             appended_index = rows.shape[0] + torch.arange(state_index.shape[0], device=rows.device)
             state_index = torch.where(conditions.has_state, appended_index, state_index)
-            rows = torch.cat([rows, self.proprio_encoder(conditions.state.to(dtype))])
+            rows = torch.cat([rows, self.proprio_encoder(conditions.state.to(dtype), conditions.robot)])
         return Context(rows, torch.cat([conditions.text_index, state_index[:, None]], 1))
 
     def context_kv(self, context: Context) -> list[KeysValues]:
         """Returns the keys and values of `context` for each video layer, and then for each action layer."""
-        return [*self.video.context_kv(context), *self.action.context_kv(context)]
+        return [kv for expert in self.experts for kv in expert.context_kv(context)]
 
     def visible_to_actions(self, video_kv: list[KeysValues], frames: int) -> list[KeysValues]:
         """Returns the part of `video_kv` that actions attend to: all `frames`, or under `latent` only the current."""

@@ -34,7 +34,7 @@ class SamplingSchedule(NamedTuple):
     """Each expert's Euler steps. They depend only on the weights and the shapes, so a policy builds them once."""
 
     video: list[EulerStep]
-    action: list[EulerStep]
+    action: list[EulerStep]  # empty for a model of video alone
     video_steps: int  # how many video passes the actions attend to
     imagine: bool  # whether to go on and denoise the whole future, which leaves the actions as they are
 
@@ -59,9 +59,11 @@ class SamplingSchedule(NamedTuple):
         video_taus = sampling_times(architecture.action_steps, architecture.video_shift)
         action_taus = sampling_times(architecture.action_steps, architecture.action_shift)
         video = model.video.time_conditioning(_as_tensor(video_taus[:video_passes], device), (frames, height, width))
-        action = model.action.time_conditioning(_as_tensor(action_taus[:-1], device)[:, None], horizon)
-        video_steps = architecture.row.video_steps
-        return cls(_euler_steps(video_taus, video), _euler_steps(action_taus, action), video_steps, imagine)
+        action_steps = []
+        if model.has_actions:
+            action = model.action.time_conditioning(_as_tensor(action_taus[:-1], device)[:, None], horizon)
+            action_steps = _euler_steps(action_taus, action)
+        return cls(_euler_steps(video_taus, video), action_steps, architecture.row.video_steps, imagine)
 
 
 def _as_tensor(taus: list[float], device: torch.device) -> Tensor:
@@ -99,6 +101,7 @@ def denoise(
     video_noise: Tensor,
     action_noise: Tensor,
     side_stream: SideStream = NO_SIDE_STREAM,
+    robot: Tensor | None = None,
 ) -> Prediction:
     """Takes Euler steps from pure noise to a chunk of actions.
 
@@ -113,6 +116,7 @@ def denoise(
         video_noise: Where the future starts [B, C, T - 1, H, W].
         action_noise: Where the actions start [B, K, A].
         side_stream: The first action step runs on this, one layer behind the first video pass.
+        robot: Each sample's robot [B], which only a model of several needs.
     """
     layers = model.architecture.layers
     video_context, action_context = context_kv[:layers], context_kv[layers:]
@@ -132,7 +136,7 @@ def denoise(
         video_steps = 0
 
     video_kv = None
-    for k, action_step in enumerate(schedule.action):
+    for k in range(model.architecture.action_steps):
         if k < video_steps or schedule.imagine:
             video_step = schedule.video[k]
             # The last pass that the actions attend to needs no velocity, unless the future is to be imagined.
@@ -144,9 +148,11 @@ def denoise(
                 caches = side_stream.map_when_ready(to_cache, model.visible_to_actions(video_kv, frames))
             if steps_future:
                 latents[:, :, 1:].add_(velocity, alpha=video_step.delta_tau)
-        with side_stream.concurrently():
-            action_velocity = model.action(actions, action_step.time, action_context, caches)
-            actions = actions.add(action_velocity, alpha=action_step.delta_tau)
+        if model.has_actions:
+            action_step = schedule.action[k]
+            with side_stream.concurrently():
+                action_velocity = model.action(actions, action_step.time, action_context, caches, robot)
+                actions = actions.add(action_velocity, alpha=action_step.delta_tau)
         # A later video pass joins its keys to the current frame's only at its end, so nothing can overlap with it.
         side_stream = NO_SIDE_STREAM
     return Prediction(actions[:, 0], latents if schedule.imagine else None)
@@ -166,10 +172,11 @@ def sample(
     Args:
         model: The model, with its weights.
         current: The latents of the current frame [B, C, 1, H, W].
-        conditions: The instruction and the state.
+        conditions: The instruction, the state and the robot.
         video_noise: Where the future starts [B, C, T - 1, H, W].
         action_noise: Where the actions start [B, K, A].
         imagine: Whether to denoise the whole future too, and return it.
     """
     schedule = SamplingSchedule.build(model, video_noise.shape, action_noise.shape[1], imagine, current.device)
-    return denoise(model, schedule, model.context_kv(model.context(conditions)), current, video_noise, action_noise)
+    context_kv = model.context_kv(model.context(conditions))
+    return denoise(model, schedule, context_kv, current, video_noise, action_noise, robot=conditions.robot)

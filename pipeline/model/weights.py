@@ -33,7 +33,7 @@ class WeightInfo(NamedTuple):
     parts: tuple[str, ...]  # the names of its stored parts
     shape: tuple[int, ...]  # the shape of each part, before any split
     split_axis: int | None
-    frozen: bool  # whether LoRA freezes it
+    frozen: bool  # whether LoRA or `model.freeze_video` freezes it
 
     def from_parts(self, parts: list[Tensor], tensor_rank: int, tensor_size: int) -> Tensor:
         """Returns, from the stored `parts`, the piece that peer `tensor_rank` of `tensor_size` holds."""

@@ -29,10 +29,10 @@ def kv_pass_parameters(spec: ModelSpec) -> int:
     return matrix_parameters(earlier_blocks) + 2 * architecture.width * architecture.heads * architecture.head_dim
 
 
-def training_flops(spec: ModelSpec, draws: int = 1) -> int:
+def training_flops(spec: ModelSpec, draws: int = 1, freeze_video: bool = False) -> int:
     """Returns the FLOPs of the layers' matrix products, forward and backward, for a sample with `draws` action noises.
 
-    The prompt is taken to have 38 tokens.
+    The prompt is taken to have 38 tokens. With `freeze_video`, the video expert has no backward pass.
     """
     model = WorldActionModel.on_meta(spec)
     context_rows = min(PROMPT_TOKENS, spec.inputs.text_len) + 1
@@ -40,13 +40,15 @@ def training_flops(spec: ModelSpec, draws: int = 1) -> int:
     kv_only_tokens = frame_tokens
     if spec.architecture.future != "noise":  # These ablations make a second pass, only for its keys and values.
         kv_only_tokens += video_tokens(spec)
-    parameters_and_tokens = [
-        (matrix_parameters(model.video.blocks), frame_tokens * (spec.inputs.latent_frames - 1)),
-        (kv_pass_parameters(spec), kv_only_tokens),
-        (matrix_parameters(model.action.blocks), spec.inputs.horizon * draws),
-        (matrix_parameters(model.video.readers) + matrix_parameters(model.action.readers), context_rows),
-    ]
-    return sum(6 * parameters * tokens for parameters, tokens in parameters_and_tokens)
+    video = matrix_parameters(model.video.blocks) * frame_tokens * (spec.inputs.latent_frames - 1)
+    video += kv_pass_parameters(spec) * kv_only_tokens
+    video += matrix_parameters(model.video.readers) * context_rows
+    action = 0
+    if model.has_actions:
+        action = matrix_parameters(model.action.blocks) * spec.inputs.horizon * draws
+        action += matrix_parameters(model.action.readers) * context_rows
+    # A parameter costs each token 2 FLOPs in the forward pass, and 4 in the backward pass.
+    return (2 if freeze_video else 6) * video + 6 * action
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

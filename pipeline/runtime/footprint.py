@@ -84,7 +84,8 @@ class Footprint:
             data_bytes = reductions * 8 * trained + (itemsize * trained if parallel.zero else 0)
         # Every token is all-reduced three times in a layer's forward pass, and three times in its backward pass.
         video, actions = self._tokens(settings)
-        values_per_sample = 12 * model.layers * (video * model.width + actions * model.action_width)
+        video_passes = 1 if settings.model.freeze_video else 2
+        values_per_sample = 6 * model.layers * (video_passes * video * model.width + 2 * actions * model.action_width)
         tensor_bytes = itemsize * values_per_sample * batching.micro_batch * batching.accumulation
         # A ring sends (n − 1)/n of the values in a reduce-scatter or an all-gather. An all-reduce is one of each.
         return {
@@ -118,7 +119,9 @@ class Footprint:
     def _tokens(self, settings: Settings) -> tuple[int, int]:
         """Returns how many tokens of a sample pass through the video expert, and through the action expert."""
         video_passes = 1 if self._spec.architecture.future == "noise" else 2  # The ablations take a second pass.
-        return video_passes * video_tokens(self._spec), settings.train.action_draws * self._spec.inputs.horizon
+        inputs = self._spec.inputs
+        actions = settings.train.action_draws * inputs.horizon if inputs.action_dim else 0
+        return video_passes * video_tokens(self._spec), actions
 
     def _activation_values(self, settings: Settings) -> float:
         """Returns how many values the blocks keep of one sample for the backward pass."""
@@ -135,22 +138,27 @@ class Footprint:
             widths, inners, ffns = 6 if tensor_size == 1 else 10, 10, 1
         else:
             widths, inners, ffns = 10, 21, 2  # Those of the q and k norms are in float32, and count twice.
-        block = video * (widths * model.width + inners * inner + ffns * model.ffn / tensor_size)
-        block += actions * (widths * model.action_width + (inners - 1) * inner + ffns * model.action_ffn / tensor_size)
+        video_block = video * (widths * model.width + inners * inner + ffns * model.ffn / tensor_size)
+        block = actions * (widths * model.action_width + (inners - 1) * inner + ffns * model.action_ffn / tensor_size)
         # Each draw has a copy of the video's keys and values. Compiled blocks recompute them if there are several.
-        if not (compiled and draws > 1):
-            visible_tokens = video_tokens(self._spec) / (
-                1 if model.row.sees_future else self._spec.inputs.latent_frames
-            )
-            block += 2 * draws * visible_tokens * inner
+        if actions and not (compiled and draws > 1):
+            visible_share = 1 if model.row.sees_future else 1 / self._spec.inputs.latent_frames
+            block += 2 * draws * visible_share * video_tokens(self._spec) * inner
 
-        # These are both experts' keys and values of the context, and the distinct rows that they are made from.
+        # These are one expert's keys and values of the context, and the distinct rows that they are made from.
         text_len = self._spec.inputs.text_len
-        context = 4 * inner * (text_len + 1 + (1 if compiled else 2) * min(PROMPT_TOKENS, text_len))
-        if not settings.train.activation_checkpointing:
-            return model.layers * (block + context)
-        # Only each block's inputs are kept. The video's values are a slice of the fused q, k and v, and hold all three.
-        return block + model.layers * (context + video * (model.width + 4 * inner) + actions * model.action_width)
+        context = 2 * inner * (text_len + 1 + (1 if compiled else 2) * min(PROMPT_TOKENS, text_len))
+        # The video's values are a slice of the fused q, k and v, and hold all three.
+        video_kv = 4 * video * inner
+        checkpointing = settings.train.activation_checkpointing  # It keeps only each block's inputs.
+        if settings.model.freeze_video:
+            kept = actions * model.action_width if checkpointing else block
+            return video_block + model.layers * (context + video_kv + kept)
+        contexts = 2 * context if actions else context
+        if not checkpointing:
+            return model.layers * (video_block + block + contexts)
+        inputs = video * model.width + actions * model.action_width
+        return video_block + block + model.layers * (contexts + video_kv + inputs)
 
 
 def _size(weight: WeightInfo) -> int:

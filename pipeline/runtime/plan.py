@@ -54,11 +54,15 @@ def estimate(settings: Settings, world: int, gpu_gb: float = 80) -> dict[str, An
     weight_bytes = DTYPES[settings.train.weights].itemsize
     checkpoint = STATE_BYTES * footprint.trained_parameters
     frozen = weight_bytes * (footprint.parameters - footprint.trained_parameters)
+    steps = count_steps(settings.train, dataset.epoch_size) if dataset else settings.train.steps
+    milestones = _milestone_bytes(settings, steps, footprint.trained_parameters)
+    flops = training_flops(spec, settings.train.action_draws, settings.model.freeze_video)
     stored = {
         **_shard_bytes(spec.inputs, dataset),
         "checkpoint": checkpoint,
-        # A new checkpoint is whole before the oldest goes. LoRA's frozen weights are stored once.
-        "run_at_most": checkpoint * (settings.checkpoint.keep + 1) + frozen,
+        **milestones,
+        # A new checkpoint is whole before the oldest goes. Frozen weights are stored once.
+        "run_at_most": checkpoint * (settings.checkpoint.keep + 1) + frozen + milestones.get("milestones", 0),
         "model": weight_bytes * footprint.parameters,
     }
     return {
@@ -67,8 +71,8 @@ def estimate(settings: Settings, world: int, gpu_gb: float = 80) -> dict[str, An
         "processes": world,
         "micro_batch": batching.micro_batch,
         "accumulation": batching.accumulation,
-        "steps": count_steps(settings.train, dataset.epoch_size) if dataset else settings.train.steps,
-        "tflop_per_sample": round(training_flops(spec, settings.train.action_draws) / 1e12, 4),
+        "steps": steps,
+        "tflop_per_sample": round(flops / 1e12, 4),
         "memory_gb": _in_gb(memory | {"total": sum(memory.values())}),
         "host_memory_gb": _in_gb({"saving": checkpoint / world, "offload": offloaded}),
         "sent_gb_per_step": _in_gb(footprint.traffic(settings)),
@@ -76,6 +80,15 @@ def estimate(settings: Settings, world: int, gpu_gb: float = 80) -> dict[str, An
         "gpu_gb": gpu_gb,
         "changes_to_fit": footprint.changes_to_fit(settings, USABLE_SHARE * gpu_gb * 1e9),
     }
+
+
+def _milestone_bytes(settings: Settings, steps: int | None, trained_parameters: int) -> dict[str, float]:
+    """Returns the size of all milestones, or of one if the number of `steps` is not known."""
+    every = settings.checkpoint.milestone_every
+    if not every:
+        return {}
+    each = 4 * trained_parameters
+    return {"milestones": each * (steps // every)} if steps else {"each_milestone": each}
 
 
 def _shard_bytes(inputs: Inputs, dataset: TrainingData | None) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The model and its optimizer inside DeepSpeed. Import this after `join_ranks`, which chooses DeepSpeed's device."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext, redirect_stdout
 from datetime import timedelta
@@ -37,7 +38,7 @@ class Engine:
 
     Attributes:
         shapes: The shape of each trained tensor, by its stored name.
-        frozen_shapes: The same for the tensors that LoRA freezes.
+        frozen_shapes: The same for the tensors that LoRA or `model.freeze_video` freezes.
     """
 
     def __init__(self, spec: ModelSpec, settings: Settings, batching: Batching, ranks: Ranks) -> None:
@@ -75,7 +76,7 @@ class Engine:
 
             timeout = timedelta(minutes=settings.parallel.timeout_minutes)
             groups = tensor_parallel.start_groups(self.ranks.tensor_size, timeout)
-            tensor_parallel.split_model(self.model, self._trained, self.ranks.tensor_size)
+            tensor_parallel.split_model(self.model, self._trained + self._frozen, self.ranks.tensor_size)
         self._allocate(config, groups)
         if groups:
             tensor_parallel.mark_split(self.model, self._trained)
@@ -103,8 +104,13 @@ class Engine:
             zero.set_z3_leaf_modules(self.model, [Block, CrossAttentionKV])
 
     def _make_adam(self, train: TrainSettings) -> torch.optim.AdamW:
-        parameters = [self.model.get_parameter(weight.name) for weight in self._trained]
-        return torch.optim.AdamW(parameters, train.lr, (train.beta1, train.beta2), 1e-8, train.weight_decay, fused=True)
+        # Experts of one rate share a group, since ZeRO gives each group buffers and kernels of its own.
+        by_factor = defaultdict(list)
+        for weight in self._trained:
+            expert = "video" if weight.name.startswith("video.") else "action"
+            by_factor[train.rate_factors[expert]].append(self.model.get_parameter(weight.name))
+        groups = [{"params": parameters, "rate_factor": factor} for factor, parameters in by_factor.items()]
+        return torch.optim.AdamW(groups, train.lr, (train.beta1, train.beta2), 1e-8, train.weight_decay, fused=True)
 
     def _before_update(self, *_: Any) -> None:
         # DeepSpeed has just waited for the norm. Reading it any later would also wait for the update and the
@@ -128,9 +134,9 @@ class Engine:
             self._engine.step()  # This only counts the micro-batch.
 
     def update(self, lr: float) -> float:
-        """Updates the weights at the rate `lr`. Returns the gradient's norm, or inf if the step was skipped."""
+        """Updates each expert at its multiple of the rate `lr`. Returns the gradient's norm, or inf for a skip."""
         for group in self.adam.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["rate_factor"]
         self._grad_norm = None
         self._engine.step()
         if self._grad_norm is None or not math.isfinite(self._grad_norm):
@@ -142,7 +148,7 @@ class Engine:
         for weight in self._frozen:
             parameter = self.model.get_parameter(weight.name)
             with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
-                parameter.data.copy_(torch.cat([next(tensors) for _ in weight.parts]))
+                parameter.data.copy_(self._next_piece(weight, tensors))
             self.ranks.heartbeat()
 
     def load(self, tensors: dict[str, Iterator[Tensor]], updates: int) -> None:
@@ -169,11 +175,16 @@ class Engine:
         if self.update(lr=0) != 0:
             raise RuntimeError("the step that loads the weights was not taken")
 
+    def _next_piece(self, weight: WeightInfo, tensors: Iterator[Tensor]) -> Tensor:
+        """Takes the stored parts of `weight` from `tensors`, and returns this tensor-parallel rank's piece of it."""
+        parts = [next(tensors) for _ in weight.parts]
+        return weight.from_parts(parts, self.ranks.tensor_rank, self.ranks.tensor_size)
+
     def _set_tensors(self, kind: str, tensors: Iterator[Tensor]) -> None:
         ranks = self.ranks
         state_key = None if kind == "weights" else kind
         for weight in self._trained:
-            value = weight.from_parts([next(tensors) for _ in weight.parts], ranks.tensor_rank, ranks.tensor_size)
+            value = self._next_piece(weight, tensors)
             parameter = self.model.get_parameter(weight.name)
             if self.stage == 0:
                 self._unsharded(parameter, state_key).copy_(value)

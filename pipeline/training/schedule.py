@@ -57,13 +57,24 @@ def count_steps(train: TrainSettings, epoch_size: int) -> int:
     return train.steps or math.ceil((train.epochs or 0) * epoch_size / train.global_batch)
 
 
-def learning_rate(train: TrainSettings, step: int, steps: int) -> float:
-    """Returns the rate of `step`, from 1 to `steps`: a linear warm-up, then half a cosine down to `final_lr_share`."""
-    warmup = int(train.warmup_share * steps)
+def learning_rate(train: TrainSettings, step: int, steps: int, first_steps: int | None = None) -> float:
+    """Returns the rate of `step`, from 1 to `steps`: a linear warm-up to `train.lr`, and then `train.schedule`.
+
+    `first_steps` is the length that the run began with. A `constant` or `wsd` run keeps the warm-up of that length,
+    since a longer one could put a lengthened run back into it.
+    """
+    warmup_basis = steps if train.schedule == "cosine" else min(steps, first_steps or steps)
+    warmup = int(train.warmup_share * warmup_basis)
     if step <= warmup:
         return train.lr * step / warmup
-    cosine = (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2
-    return train.lr * (train.final_lr_share + (1 - train.final_lr_share) * cosine)
+    if train.schedule == "cosine":
+        height = (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2
+    else:
+        decay_steps = max(1, int(train.decay_share * steps))
+        if train.schedule == "constant" or step <= steps - decay_steps:
+            return train.lr
+        height = (steps - step) / decay_steps
+    return train.lr * (train.final_lr_share + (1 - train.final_lr_share) * height)
 
 
 class SampleNumbers(Sequence[range]):

@@ -18,8 +18,8 @@ from wamkit.configs.settings import Settings
 from wamkit.data_prep.shards.layout import read_version
 from wamkit.data_prep.shards.summary import training_warnings
 from wamkit.pipeline.runtime.compile_cache import compile_cache
+from wamkit.pipeline.training.frozen import freeze_base, initial_lora_factor
 from wamkit.pipeline.training.initial_weights import InitialWeights, open_initial_weights
-from wamkit.pipeline.training.lora import freeze_base, initial_lora_factor
 from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.resume import Session, plan_session, run_dir_of
 from wamkit.pipeline.training.schedule import Batching, plan_batches, zero_stage

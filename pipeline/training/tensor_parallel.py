@@ -89,7 +89,7 @@ def split_model(model: nn.Module, table: list[WeightInfo], tensor_size: int) -> 
         path, _, name = weight.name.rpartition(".")
         module = model.get_submodule(path)
         share = getattr(module, name).chunk(tensor_size, weight.split_axis)[0]
-        setattr(module, name, nn.Parameter(torch.empty_like(share)))
+        setattr(module, name, nn.Parameter(torch.empty_like(share), not weight.frozen))
         if isinstance(module, QKNorm):
             module.__class__ = _ParallelQKNorm
         else:

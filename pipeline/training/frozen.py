@@ -1,11 +1,11 @@
-"""The stored side of LoRA: the frozen base weights, and the adapters' initial values."""
+"""The stored side of LoRA and of `model.freeze_video`: the frozen weights, and the adapters' initial values."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from wamkit.checkpoints.adapter import LoraAdapter, write_base
+from wamkit.checkpoints.adapter import FrozenBase, write_base
 from wamkit.checkpoints.folder import DTYPES
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
@@ -14,8 +14,8 @@ from wamkit.pipeline.model.initial import random_weight
 from wamkit.pipeline.model.weights import stored_shapes, weight_table
 
 
-def freeze_base(run_dir: str, spec: ModelSpec, settings: Settings, read: Callable[[str], Tensor]) -> LoraAdapter:
-    """Stores a LoRA run's frozen weights, and returns the record of how to merge the adapters into them.
+def freeze_base(run_dir: str, spec: ModelSpec, settings: Settings, read: Callable[[str], Tensor]) -> FrozenBase:
+    """Stores a run's frozen weights, and returns their record, which also says how to merge any LoRA adapters.
 
     Args:
         run_dir: The run's folder.
@@ -35,8 +35,8 @@ def freeze_base(run_dir: str, spec: ModelSpec, settings: Settings, read: Callabl
     frozen = stored_shapes([weight for weight in table if weight.frozen])
     files, digest = write_base(run_dir, read, frozen, DTYPES[settings.train.weights])
     rank = settings.model.lora_rank
-    alpha = settings.model.lora_alpha or rank
-    return LoraAdapter(base_files=files, base_hash=digest, scale=alpha / rank, factors=factors)
+    scale = (settings.model.lora_alpha or rank) / rank if rank else 0
+    return FrozenBase(base_files=files, base_hash=digest, scale=scale, factors=factors)
 
 
 def initial_lora_factor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:

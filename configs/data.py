@@ -16,8 +16,7 @@ class LoaderSettings(Frozen):
     shards: Text | tuple[Text, ...] | None = Field(
         default=None,
         description="The folder or URL of the shard set that `wam prepare` wrote, or a list of several, as in "
-        "`[a, b]`. A "
-        "copy at another URL counts as the same data.",
+        "`[a, b]`. A copy at another URL counts as the same data.",
     )
     workers: Annotated[int, Field(ge=0, le=64)] = Field(
         default=2,
@@ -55,11 +54,13 @@ class DataSettings(LoaderSettings):
         "Simple-WAM's code does. Keep `default` for your own robot.",
     )
     held_out: CommaList[str] = Field(
-        default=(), description="The sources or tasks to leave out of training, by the names that `wam inspect` lists."
+        default=(),
+        description="The robots, sources or tasks to leave out of training, by the names that `wam inspect` lists.",
     )
     video_only: CommaList[str] = Field(
         default=(),
-        description="The sources or tasks to train on without their actions. Their video and state are still used.",
+        description="The robots, sources or tasks to train on without their actions. With `all`, the run trains on "
+        "video alone, and uses no state either.",
     )
     exclude_episodes: dict[str, CommaList[NonNegativeInt]] = Field(
         default={},
@@ -85,7 +86,7 @@ class DataSettings(LoaderSettings):
         "them, with a warning. Action-free video is not thinned.",
     )
     validation_share: Fraction = Field(
-        default=0.0, description="The share of the demos that is set aside for validation, as whole episodes."
+        default=0.0, description="The share of each robot's demos that is set aside for validation, as whole episodes."
     )
     split_seed: NonNegativeInt | None = Field(
         default=None,
@@ -94,8 +95,8 @@ class DataSettings(LoaderSettings):
     )
     weights: dict[str, PositiveFloat] = Field(
         default={},
-        description="How often each window of a source comes in an epoch, by the source's name, as in `{kitchen: 3, "
-        "droid: 0.2}`. A source that is not named has a weight of 1.",
+        description="How often each window of a robot or a source comes in an epoch, by its name, as in `{kitchen: 3, "
+        "droid: 0.2}`. What is not named has a weight of 1.",
     )
     video_share: Fraction | None = Field(
         default=None,

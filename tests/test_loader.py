@@ -40,7 +40,7 @@ def url(tmp_path_factory):
 
 def batches(url, numbers, workers=0, **values):
     data = TrainingData(DataSettings(shards=str(url), workers=workers, **values), 3)
-    return training_batches(data, data.scaling(), Architecture(), 3, numbers, pin=False)
+    return training_batches(data, data.spec(Architecture()), 3, numbers, pin=False)
 
 
 def places(batch):
@@ -94,7 +94,7 @@ def test_samples_and_noise_do_not_depend_on_ranks_micro_batch_or_where_a_run_res
 def test_validation_is_fixed_and_apart_from_training(url):
     def validation(seed):
         data = TrainingData(DataSettings(shards=url, validation_share=0.1, split_seed=3), seed)
-        return next(validation_batches(data, data.scaling(), Architecture(), [range(data.validation_size)]))
+        return next(validation_batches(data, data.spec(Architecture()), [range(data.validation_size())]))
 
     assert equal(validation(0), validation(1))
     held = places(validation(0)[0])
@@ -141,7 +141,7 @@ def test_workers_give_the_same_batches_and_end_with_the_generator(url):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="pinning needs CUDA")
 def test_workers_deliver_into_pinned_memory(url):
     data = TrainingData(DataSettings(shards=url, workers=1), 3)
-    (pinned,) = training_batches(data, data.scaling(), Architecture(), 3, [range(8)], pin=True)
+    (pinned,) = training_batches(data, data.spec(Architecture()), 3, [range(8)], pin=True)
     assert all(tensor.is_pinned() for tensor in tree_leaves(pinned))
     assert equal(pinned, next(batches(url, [range(8)])))
 
@@ -172,7 +172,7 @@ from wamkit.pipeline.data.batches import training_batches
 from wamkit.pipeline.data.dataset import TrainingData
 
 data = TrainingData(DataSettings(shards=sys.argv[1], workers=1), 0)
-batches = training_batches(data, data.scaling(), Architecture(), 0, [range(16)] * 1000, False)
+batches = training_batches(data, data.spec(Architecture()), 0, [range(16)] * 1000, False)
 for number in STOP_SIGNALS:
     signal.signal(number, lambda *_: None)
 while input():

@@ -51,7 +51,7 @@ def plain_loop(settings, spec, lr, beta1, beta2, weight_decay, clip, final_lr_sh
     schedule = SequentialLR(adam, phases, [WARM_UP])
     numbers = [range(first, first + BATCH) for first in range(0, STEPS * BATCH, BATCH)]
     dataset, flow_loss, lines = TrainingData(settings.data, seed), FlowLoss(spec.architecture), []
-    with closing(training_batches(dataset, spec.scaling, spec.architecture, seed, numbers, False, 1)) as batches:
+    with closing(training_batches(dataset, spec, seed, numbers, False, 1)) as batches:
         for batch, noise in batches:
             adam.zero_grad()
             loss = flow_loss(model, batch, noise)["total"].mean()

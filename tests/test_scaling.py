@@ -60,7 +60,8 @@ def dataset(preset, url, *overrides):
 
 
 def epoch(data, scaling):
-    ((batch, _),) = training_batches(data, scaling, Architecture(), 0, [range(data.epoch_size)], pin=False)
+    spec = data.spec(Architecture(), measure=False).model_copy(update={"scaling": scaling})
+    ((batch, _),) = training_batches(data, spec, 0, [range(data.epoch_size)], pin=False)
     return batch
 
 

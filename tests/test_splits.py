@@ -15,7 +15,6 @@ from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError
 from wamkit.configs.files import PRESETS
 from wamkit.configs.load import load_settings
-from wamkit.data_prep.shards import ShardSet
 from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.data.order import SampleOrder, permute
 
@@ -39,7 +38,7 @@ def dataset(url, seed=0, version=None, **values):
 
 def seen(data, epoch=0, pools=None):
     """(source, episode, frame, has_actions) of each sample of an epoch."""
-    order, indexes = SampleOrder(pools or data.training, 0), ShardSet(data.url).indexes
+    order, indexes = SampleOrder(pools or data.training, 0), [i for shards in data.sets for i in shards.indexes]
     samples = (order[epoch * order.epoch_size + n] for n in range(order.epoch_size))
     return [(s.source, *indexes[s.source].windows[["episode", "frame"]][s.row].item(), s.has_actions) for s in samples]
 
@@ -136,7 +135,7 @@ def test_validation_takes_whole_demos_from_every_task_that_can_spare_one(url, se
     data = dataset(url, seed, validation_share=0.2)
     held = seen(data, pools=data.validation)
     assert Counter([KITCHEN, TABLE][s][e][0] for s, e in episodes(held)) == {"open": 2, "close": 2, "stack": 1}
-    assert len(set(held)) == data.validation_size == 2 * 3 + 2 * 4 + 5
+    assert len(set(held)) == data.validation_size() == 2 * 3 + 2 * 4 + 5
     assert not episodes(held) & episodes(seen(data))
     greedy = dataset(url, seed, validation_share=0.99)
     assert len(episodes(s for s in seen(greedy) if s[3])) == 4, "each task keeps one"
@@ -183,9 +182,9 @@ def test_the_fingerprint_follows_content_and_selection_but_not_place(url, tmp_pa
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"held_out": "kichen"}, "no source or task named 'kichen'; did you mean kitchen"),
+        ({"held_out": "kichen"}, "no robot, source or task named 'kichen'; did you mean kitchen"),
         ({"video_only": "Open"}, "did you mean open"),
-        ({"weights": {"open": 2}}, "no source named 'open'"),
+        ({"weights": {"open": 2}}, "no robot or source named 'open'"),
         ({"held_out": "table", "video_only": "table"}, "cannot be in both"),
         ({"video_only": "kitchen,stack"}, "no windows with actions"),
         ({"video_share": 0.3, "held_out": "clips"}, "no video without actions"),
@@ -201,11 +200,8 @@ def test_impossible_settings_are_refused(url, values, message):
         dataset(url, **values).scaling()
 
 
-def test_shards_without_demos_are_refused(tmp_path):
+def test_a_folder_without_shards_is_refused(tmp_path):
     with pytest.raises(UserError, match="there are no shards at"):
-        dataset(tmp_path)
-    add_source(tmp_path, "clips", TABLE, actions=False)
-    with pytest.raises(UserError, match="prepare demos too"):
         dataset(tmp_path)
 
 
@@ -265,10 +261,10 @@ def test_episodes_that_each_have_their_own_instruction_give_validation_episodes(
     data = dataset(tmp_path, validation_share=0.2)
     held = episodes(seen(data, pools=data.validation))
     assert len(held) == 4 and not held & episodes(seen(data))
-    assert TrainingData(data.settings, 0, 1, data.fingerprint).validation_size == 8
+    assert TrainingData(data.settings, 0, 1, data.fingerprint).validation_size() == 8
     # As the release that stored format version 1 split it: only the task with two episodes gave one.
     begun = TrainingData(data.settings, 0, 1, "b57811918b086d6d")
-    assert (begun.fingerprint, begun.validation_size) == ("b57811918b086d6d", 2)
+    assert (begun.fingerprint, begun.validation_size()) == ("b57811918b086d6d", 2)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_a_run_on_either_version_would_resume(version, windows, fingerprint):
     data = TrainingData(DataSettings(shards=STORED, workers=0), 0, version)
     assert (data.epoch_size, data.fingerprint) == (windows, fingerprint)
     assert data.scaling().action.max[3:] == (5, 60)
-    ((batch, _),) = training_batches(data, data.scaling(), Architecture(), 0, [range(windows)], pin=False)
+    ((batch, _),) = training_batches(data, data.spec(Architecture()), 0, [range(windows)], pin=False)
     assert (batch.latents.shape, batch.latents.dtype) == ((windows, 48, 3, 2, 4), torch.bfloat16)
     assert batch.has_actions.sum() == batch.visible.all(dim=(1, 2)).sum() == 18
 

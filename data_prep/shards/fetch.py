@@ -78,6 +78,13 @@ class Fetcher:
         if settings.cache_gb and not self._is_local:
             self._cache = FanoutCache(self._cache_folder() / "ranges", shards=4, size_limit=settings.cache_gb * 1e9)
 
+    def at(self, url: str) -> "Fetcher":
+        """Returns a fetcher for the shard set at `url`, which shares this one's threads and cache."""
+        other = Fetcher(url, self._settings.model_copy(update={"cache_gb": 0}))
+        other._pool = self._pool
+        other._cache = None if other._is_local else self._cache
+        return other
+
     def submit(self, span: ByteRange) -> Future[bytes]:
         """Starts to read `span`, and returns the future of its bytes."""
         if self._pool:

@@ -67,7 +67,7 @@ def _measure(settings: DataSettings, size: int, seconds: float) -> Figures:
     numbers = [range(start, start + size) for start in range(0, samples, size)]
     start_time = time.perf_counter()
     dataset = TrainingData(settings, seed=0)
-    with closing(training_batches(dataset, dataset.scaling(), Architecture(), 0, numbers, pin=False)) as batches:
+    with closing(training_batches(dataset, dataset.spec(Architecture()), 0, numbers, pin=False)) as batches:
         next(batches)
         first = time.perf_counter()
         memory = _resident_bytes()

@@ -3,10 +3,9 @@
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 
-from wamkit.configs.model import Architecture
-from wamkit.configs.spec import Scaling
+from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.data.dataset import TrainingData
-from wamkit.pipeline.data.loader import BatchLoader, LoaderSpec
+from wamkit.pipeline.data.loader import BatchLoader, LoaderSource, LoaderSpec
 from wamkit.pipeline.data.order import SampleOrder
 from wamkit.pipeline.data.worker import LoaderProcess
 from wamkit.pipeline.model.batch import Batch, Noise
@@ -17,40 +16,39 @@ VALIDATION_SEED = 2**63  # This is above every `run.seed`.
 
 
 def training_batches(
-    dataset: TrainingData,
-    scaling: Scaling,
-    architecture: Architecture,
-    seed: int,
-    numbers: Sequence[range],
-    pin: bool,
-    action_draws: int = 1,
+    dataset: TrainingData, model: ModelSpec, seed: int, numbers: Sequence[range], pin: bool, action_draws: int = 1
 ) -> Batches:
     """Yields training batches with their noise, on the CPU. With `data.workers`, other processes prefetch them.
 
     Args:
         dataset: The run's data.
-        scaling: The statistics that normalise actions and states.
-        architecture: Decides how τ is drawn.
+        model: The spec of the run's model. It gives the sizes, each robot's statistics, and how τ is drawn.
         seed: Decides the shuffle and the noise.
         numbers: The sample numbers of each batch.
         pin: Whether prefetched batches go into pinned memory.
         action_draws: The number of action noises for each sample.
     """
-    order = SampleOrder(dataset.training, seed)
-    spec = LoaderSpec(dataset.url, dataset.version, dataset.settings, order, scaling, architecture, action_draws)
+    spec = LoaderSpec(_sources(dataset), dataset.settings, SampleOrder(dataset.training, seed), model, action_draws)
     return _from_workers(spec, numbers, pin) if dataset.settings.workers else _in_process(spec, numbers)
 
 
 def validation_batches(
-    dataset: TrainingData, scaling: Scaling, architecture: Architecture, numbers: Sequence[range]
+    dataset: TrainingData, model: ModelSpec, numbers: Sequence[range], robot: int | None = None
 ) -> Batches:
-    """Yields validation batches as `training_batches` does, with the same samples and noise at every call.
+    """Yields validation batches of that `robot`, or of all, with the same samples and noise at every call.
 
-    The sample numbers below `dataset.validation_size` cover each validation window once.
+    The sample numbers below `dataset.validation_size(robot)` cover each validation window once.
     """
-    order = SampleOrder(dataset.validation_or_demos, VALIDATION_SEED)
-    spec = LoaderSpec(dataset.url, dataset.version, dataset.settings, order, scaling, architecture)
-    return _in_process(spec, numbers)
+    order = SampleOrder(dataset.validation_pools(robot), VALIDATION_SEED)
+    return _in_process(LoaderSpec(_sources(dataset), dataset.settings, order, model), numbers)
+
+
+def _sources(dataset: TrainingData) -> list[LoaderSource]:
+    sources = ((shards, stored) for shards in dataset.sets for stored in shards.manifest.sources)
+    return [
+        LoaderSource(shards.url, stored, shards.manifest.inputs, dataset.robot_of.get(position))
+        for position, (shards, stored) in enumerate(sources)
+    ]
 
 
 def _in_process(spec: LoaderSpec, numbers: Sequence[range]) -> Batches:

@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 
 from wamkit.configs.data import DataSettings
-from wamkit.configs.errors import UserError, format_list, suggest
+from wamkit.configs.errors import format_list
 from wamkit.data_prep.shards.reader import SourceIndex
 from wamkit.pipeline.data.paper_protocol import released_draw
 
@@ -26,27 +26,35 @@ class Role(IntEnum):
     VALIDATION = 3
 
 
+NO_ROLE = 255  # An episode that a filter leaves out has no role, so that not even `data.statistics=all` counts it.
+
+Tasks = dict[str, list[int]]  # the episodes of each task
+
+
 def assign_roles(
-    indexes: Sequence[SourceIndex], settings: DataSettings, seed: int, format_1: bool = False
+    indexes: Sequence[SourceIndex],
+    settings: DataSettings,
+    seed: int,
+    format_1: bool = False,
+    video_alone: bool = False,
+    excluded: Sequence[np.ndarray] = (),
 ) -> list[np.ndarray]:
-    """Splits the episodes as the `data` settings say. Inside this module, episodes are numbered through all sources.
+    """Splits one robot's episodes as the `data` settings say. In this module, they are numbered through its sources.
 
     Args:
-        indexes: The index of each source.
-        settings: The `data` settings.
+        indexes: The index of each of the robot's sources.
+        settings: The `data` settings, which name only sources and tasks.
         seed: Draws the few-shot demos and the validation episodes.
         format_1: Whether to split as runs of format 1 did. They gave no validation episode from tasks that have only
             one, and they did not prefer episodes without a duplicate.
+        video_alone: Whether the run has no actions, so that its video is split as demos are.
+        excluded: For each source, a mask of the episodes that filters leave out.
 
     Returns:
-        For each source, the `Role` of each of its episodes.
-
-    Raises:
-        UserError: The settings name a source or a task that the shards lack.
+        For each source, the `Role` of each of its episodes, or `NO_ROLE`.
     """
     tasks = [index.tasks(settings.task_block) for index in indexes]
-    _check_names(settings, {index.source.name for index in indexes}, {task for names in tasks for task in names})
-    roles, demos = _initial_roles(indexes, tasks, settings)
+    roles, demos = _initial_roles(indexes, tasks, settings, video_alone)
 
     shuffle_keys: list[float] = []
     for index, names in zip(indexes, tasks, strict=True):
@@ -57,33 +65,44 @@ def assign_roles(
     paper_demos = _paper_demos(indexes, tasks, settings, seed)
     for episodes in demos.values():
         episodes.sort(key=lambda episode: (episode not in paper_demos, shuffle_keys[episode]))
-
-    groups = list(demos.values())
-    if not format_1 and not settings.task_block:
-        # Episodes whose instruction no other shares give validation episodes together, as one task would.
-        singles = sorted((group[0] for group in groups if len(group) == 1), key=shuffle_keys.__getitem__)
-        groups = [group for group in groups if len(group) > 1] + [singles]
     duplicates = set() if format_1 or settings.protocol == "paper" else _duplicates(indexes)
-    roles[_validation_episodes(groups, shuffle_keys, duplicates, settings.validation_share)] = Role.VALIDATION
+
+    def draw_validation(groups: list[list[int]]) -> list[int]:
+        if not format_1 and not settings.task_block:
+            # Episodes whose instruction no other shares give validation episodes together, as one task would.
+            singles = sorted((group[0] for group in groups if len(group) == 1), key=shuffle_keys.__getitem__)
+            groups = [group for group in groups if len(group) > 1] + [singles]
+        return _validation_episodes(groups, shuffle_keys, duplicates, settings.validation_share)
+
+    # Filters come after the draw, so that leaving out one more episode moves no other into or out of validation.
+    roles[draw_validation(list(demos.values()))] = Role.VALIDATION
+    if excluded:
+        roles[np.concatenate(excluded)] = NO_ROLE
+        if Role.VALIDATION not in roles or Role.DEMO not in roles:
+            roles[roles == Role.VALIDATION] = Role.DEMO
+            kept = [[episode for episode in episodes if roles[episode] == Role.DEMO] for episodes in demos.values()]
+            roles[draw_validation(kept)] = Role.VALIDATION
     if settings.demos_per_task:
         roles[_surplus_demos(demos, roles, settings.demos_per_task)] = Role.UNUSED
+    if video_alone:
+        roles[roles == Role.DEMO] = Role.VIDEO
     return np.split(roles, np.cumsum([len(names) for names in tasks])[:-1])
 
 
 def _initial_roles(
-    indexes: Sequence[SourceIndex], tasks: list[list[str]], settings: DataSettings
-) -> tuple[np.ndarray, dict[str, list[int]]]:
+    indexes: Sequence[SourceIndex], tasks: list[list[str]], settings: DataSettings, video_alone: bool
+) -> tuple[np.ndarray, Tasks]:
     """Returns each episode's role before anything is drawn, and the demos of each task."""
     held_out = set(settings.held_out)
     video_only = set(settings.video_only)
     roles: list[Role] = []
-    demos: dict[str, list[int]] = defaultdict(list)
+    demos: Tasks = defaultdict(list)
     for index, names in zip(indexes, tasks, strict=True):
         source = index.source
         for task in names:
             if source.name in held_out or task in held_out:
                 roles.append(Role.UNUSED)
-            elif source.name in video_only or task in video_only or not source.action_dim:
+            elif not video_alone and (source.name in video_only or task in video_only or not source.action_dim):
                 roles.append(Role.VIDEO)
             else:
                 # One name is one task in any source, but blocks of the same number have nothing in common.
@@ -111,27 +130,18 @@ def _paper_demos(indexes: Sequence[SourceIndex], tasks: list[list[str]], setting
     return drawn
 
 
-def _check_names(settings: DataSettings, sources: set[str], tasks: set[str]) -> None:
-    for key, known, what in (
-        ("held_out", sources | tasks, "source or task"),
-        ("video_only", sources | tasks, "source or task"),
-        ("weights", sources, "source"),
-    ):
-        for name in getattr(settings, key):
-            if name not in known:
-                raise UserError(f"data.{key}: the shards have no {what} named {name!r}; {suggest(name, sorted(known))}")
-    if both := set(settings.held_out) & set(settings.video_only):
-        raise UserError(f"{format_list(sorted(both))} cannot be in both data.held_out and data.video_only")
-
-
 def _duplicates(indexes: Sequence[SourceIndex]) -> set[int]:
     """Returns the episodes whose actions have exactly another's statistics. They cannot test a model.
 
     `prepare` finds repeats by a looser test. Using that one here would change the splits of runs that have begun.
     """
     alike: dict[bytes, list[int]] = defaultdict(list)
-    for episode, moments in enumerate(chain.from_iterable(index.episodes["action"] for index in indexes)):
-        alike[moments.tobytes()].append(episode)
+    first_episode = 0
+    for index in indexes:
+        if index.source.action_dim:
+            for episode, moments in enumerate(index.episodes["action"], first_episode):
+                alike[moments.tobytes()].append(episode)
+        first_episode += len(index.episodes)
     return set(chain.from_iterable(episodes for episodes in alike.values() if len(episodes) > 1))
 
 
@@ -150,7 +160,7 @@ def _validation_episodes(
     return [episode for *_, episode in sorted(candidates)[:count]]
 
 
-def _surplus_demos(demos: dict[str, list[int]], roles: np.ndarray, count: int) -> list[int]:
+def _surplus_demos(demos: Tasks, roles: np.ndarray, count: int) -> list[int]:
     """Returns each task's demos after its first `count`. So by default, the 5-shot demos are among the 10-shot ones."""
     surplus = []
     short_tasks = []

@@ -9,7 +9,6 @@ from wamkit.configs.spec import LATENT_CHANNELS, Encoders, Inputs, ModelSpec
 from wamkit.data_prep.encoders import TINY
 from wamkit.data_prep.encoders.tiny import TEXT_DIM
 from wamkit.data_prep.encoders.weights import UMT5_WIDTH
-from wamkit.data_prep.shards import ShardSet
 from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 from wamkit.pipeline.runtime.counts import training_flops
@@ -47,8 +46,13 @@ def estimate(settings: Settings, world: int, gpu_gb: float = 80) -> dict[str, An
         UserError: The layout cannot work on `world` processes, or the settings do not suit the shards.
     """
     batching = plan_batches(settings, world)
+    architecture = settings.model.architecture
     dataset = TrainingData(settings.data, settings.run.seed) if settings.data.shards else None
-    spec = ModelSpec.unscaled(settings.model.architecture, dataset.inputs if dataset else assumed_inputs(settings))
+    spec = (
+        dataset.spec(architecture, measure=False)
+        if dataset
+        else ModelSpec.unscaled(architecture, assumed_inputs(settings))
+    )
     footprint = Footprint(spec, settings, world)
     memory, offloaded = footprint.memory(settings)
     weight_bytes = DTYPES[settings.train.weights].itemsize
@@ -92,13 +96,16 @@ def _milestone_bytes(settings: Settings, steps: int | None, trained_parameters: 
 
 
 def _shard_bytes(inputs: Inputs, dataset: TrainingData | None) -> dict[str, float]:
-    latents = 2 * LATENT_CHANNELS * inputs.latent_frames * math.prod(inputs.latent_size)
-    window = latents + 4 * (inputs.horizon * inputs.action_dim + inputs.state_dim) + TAR_BYTES
     if dataset is None:
-        return {"shards_per_million_windows": 1e6 * window}
+        return {"shards_per_million_windows": 1e6 * _window_bytes(inputs)}
     text = 2 * min(PROMPT_TOKENS, inputs.text_len) * inputs.text_dim
-    sources = ShardSet(dataset.url, dataset.version).manifest.sources
-    return {"shards": sum(source.windows * window + source.instructions * text for source in sources)}
+    stored = [(shards.manifest.inputs, source) for shards in dataset.sets for source in shards.manifest.sources]
+    return {"shards": sum(source.windows * _window_bytes(own) + source.instructions * text for own, source in stored)}
+
+
+def _window_bytes(inputs: Inputs) -> int:
+    latents = 2 * LATENT_CHANNELS * inputs.latent_frames * math.prod(inputs.latent_size)
+    return latents + 4 * (inputs.horizon * inputs.action_dim + inputs.state_dim) + TAR_BYTES
 
 
 def _in_gb(sizes: dict[str, float]) -> dict[str, float]:

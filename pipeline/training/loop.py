@@ -109,9 +109,7 @@ class _Trainer:
         total_samples = session.run.steps * train.global_batch
         numbers = SampleNumbers(self.batching, self.ranks.data_rank, session.progress.samples, total_samples)
         pin = self.ranks.device.type == "cuda"
-        return training_batches(
-            self.dataset, spec.scaling, spec.architecture, self.settings.run.seed, numbers, pin, train.action_draws
-        )
+        return training_batches(self.dataset, spec, self.settings.run.seed, numbers, pin, train.action_draws)
 
     def _take_steps(self, stop: threading.Event) -> None:
         skips = 0

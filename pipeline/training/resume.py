@@ -9,9 +9,8 @@ from wamkit.checkpoints import store
 from wamkit.checkpoints.metrics import METRICS
 from wamkit.checkpoints.store import Checkpoint, Progress, Run
 from wamkit.configs.data import DataSettings
-from wamkit.configs.errors import UserError
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.settings import Settings
-from wamkit.configs.spec import ModelSpec
 from wamkit.configs.system import storage
 from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.model.attention_backends import require_attention
@@ -79,7 +78,7 @@ def _new_run(settings: Settings, run_dir: str) -> Run:
     run = Run(
         id=uuid.uuid4().hex[:12],
         settings=settings.model_dump(mode="json"),
-        spec=ModelSpec(architecture=settings.model.architecture, inputs=dataset.inputs, scaling=dataset.scaling()),
+        spec=dataset.spec(settings.model.architecture),
         data_version=dataset.version,
         data_fingerprint=dataset.fingerprint,
         data_summary=dataset.describe(),
@@ -104,7 +103,7 @@ def _resumed_session(settings: Settings, run_dir: str, checkpoint: Checkpoint) -
     dataset = TrainingData(settings.data, settings.run.seed, run.data_version, run.data_fingerprint)
     if dataset.fingerprint != run.data_fingerprint:
         raise UserError(
-            f"{settings.data.shards} is not the data that {run_dir} was trained on; "
+            f"{format_list(settings.data.shard_urls)} is not the data that {run_dir} was trained on; "
             "give that, or choose another run.dir.\n"
             f"Then ({run.data_fingerprint}): {run.data_summary}\nNow ({dataset.fingerprint}): {dataset.describe()}"
         )

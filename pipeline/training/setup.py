@@ -15,8 +15,8 @@ from wamkit.checkpoints.lock import RunLock
 from wamkit.checkpoints.tensors import Shapes, check_shapes
 from wamkit.configs.errors import CorruptFile, UserError
 from wamkit.configs.settings import Settings
-from wamkit.data_prep.shards.layout import read_version
 from wamkit.data_prep.shards.summary import training_warnings
+from wamkit.pipeline.data.sets import open_sets
 from wamkit.pipeline.runtime.compile_cache import compile_cache
 from wamkit.pipeline.training.frozen import freeze_base, initial_lora_factor
 from wamkit.pipeline.training.initial_weights import InitialWeights, open_initial_weights
@@ -82,8 +82,9 @@ def _log_plan(
 ) -> None:
     run = session.run
     log.info(run.data_summary)
-    for line in training_warnings(read_version(str(settings.data.shards), run.data_version)):
-        log.warning("%s", line)
+    for shards in open_sets(settings.data, run.data_version):
+        for line in training_warnings(shards.manifest):
+            log.warning("%s", line)
     if initial:
         log.info(initial.summary)
     else:

@@ -45,7 +45,7 @@ def take_step(engine: "Engine", batches: Iterator[tuple[Batch, Noise]], lr: floa
         asked = time.perf_counter()
         batch, noise = next(batches)
         data_wait += time.perf_counter() - asked
-        clamped += count_clamped(batch, engine.spec.scaling)
+        clamped += count_clamped(batch, engine.spec.of_robot(0).scaling)
         batch, noise = to_device(batch, device), to_device(noise, device)
 
         started = _timestamp(device)

@@ -38,11 +38,11 @@ def validate(engine: "Engine", dataset: TrainingData, settings: Settings, window
     """Checks the model on up to `windows` validation windows, always with the same noise. All ranks must call it."""
     ranks = engine.ranks
     spec = engine.spec
-    count = min(windows, dataset.validation_size)
+    count = min(windows, dataset.validation_size())
     # Under ZeRO 3 every rank must run the model equally often, so the last batches are filled with uncounted samples.
     padded_count = count + -count % (engine.batching.micro_batch * ranks.data_size)
     sample_numbers = SampleNumbers(engine.batching, ranks.data_rank, 0, padded_count)
-    batches = validation_batches(dataset, spec.scaling, spec.architecture, sample_numbers)
+    batches = validation_batches(dataset, spec, sample_numbers)
 
     sums = torch.zeros(1, dtype=torch.float64)
     real_and_imagined = None

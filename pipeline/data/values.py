@@ -1,0 +1,52 @@
+"""Brings the actions and states of a batch, whose samples may be of several robots, into the model's units."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from wamkit.configs.spec import ModelSpec
+from wamkit.pipeline.data.normalization import LIMIT, Normalizer
+
+
+class BatchNormalizer:
+    """Normalises each sample with its own robot's statistics. Shape letters are in model/batch.py.
+
+    Args:
+        spec: The spec of the model.
+        zero_pad_actions: The positions of the action values that become 0 past an episode's end.
+    """
+
+    def __init__(self, spec: ModelSpec, zero_pad_actions: Sequence[int]) -> None:
+        robots = spec.robots or (spec,)
+        scalings = [robot.scaling for robot in robots]
+        self._action = [Normalizer(each.action, each.mode, each.as_released) for each in scalings]
+        self._state = [Normalizer(each.state, each.mode, each.as_released) for each in scalings]
+        self._action_limit = LIMIT if scalings[0].as_released else torch.inf
+        positions = torch.arange(spec.inputs.action_dim)
+        self._pads_with_zero = torch.isin(positions, torch.tensor(zero_pad_actions, dtype=torch.int64))
+        self._value_masks = positions < torch.tensor([robot.inputs.action_dim for robot in robots])[:, None]
+
+    def value_mask(self, robot: Tensor) -> Tensor:
+        """Returns which action values [B, A] the `robot` [B] of each sample has."""
+        return self._value_masks[robot]
+
+    def actions(self, actions: Tensor, is_pad: Tensor, robot: Tensor) -> Tensor:
+        """Returns the raw `actions` [B, K, A] normalised. `is_pad` [B, K] is true past the episode's end."""
+        actions = actions.masked_fill(is_pad[..., None] & self._pads_with_zero, 0)
+        actions = _normalize(self._action, actions, robot, self._action_limit)
+        # Padding is no target, but the model reads it, and a value of 0 may lie far outside the data.
+        return torch.where(is_pad[..., None], actions.clamp(-LIMIT, LIMIT), actions)
+
+    def state(self, state: Tensor, robot: Tensor) -> Tensor:
+        """Returns the raw `state` [B, S] normalised."""
+        return _normalize(self._state, state, robot, LIMIT)
+
+
+def _normalize(normalizers: list[Normalizer], values: Tensor, robot: Tensor, limit: float) -> Tensor:
+    result = torch.zeros_like(values)
+    for number in set(robot.tolist()):
+        rows = robot == number
+        size = len(normalizers[number].centre)
+        result[rows, ..., :size] = normalizers[number].normalize(values[rows, ..., :size], limit)
+    return result

@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, default, meaning in (
         ("windows", 280_000, "in the made-up index"),
         ("instructions", 40, "in the made-up index"),
+        ("robots", 1, "among which the made-up windows and instructions are divided"),
         ("workers", 1, "loader processes"),
         ("concurrency", DataSettings().concurrency, "requests in flight for each"),
         ("batch", 16, "samples in a batch"),
@@ -45,6 +46,8 @@ def run(args: argparse.Namespace) -> Figures:
     """Returns the loader's rate, the time to its first batch, and its memory."""
     if min(args.windows, args.instructions, args.batch, args.seconds) <= 0:
         raise UserError("--windows, --instructions, --batch and --seconds must be above 0")
+    if not 1 <= args.robots <= (1 if args.shards else args.windows):
+        raise UserError("--robots is for made-up shards, and must be between 1 and --windows")
     is_on_s3 = (args.shards or args.at or "").startswith("s3://")
     if args.latency_ms and not (args.workers and is_on_s3):
         raise UserError("--latency-ms needs an s3:// URL and at least one worker")
@@ -55,7 +58,7 @@ def run(args: argparse.Namespace) -> Figures:
         values = {"shards": url, "workers": args.workers, "concurrency": args.concurrency, "cache_dir": scratch}
         settings = validate(DataSettings, values)
         if not args.shards:
-            make_shards(url, read_settings(args)[1].inputs, args.windows, args.instructions)
+            make_shards(url, read_settings(args)[1].inputs, args.windows, args.instructions, args.robots)
         if args.latency_ms:
             stack.enter_context(delayed_s3(args.latency_ms / 1000))
         asked = {name: getattr(args, name) for name in ("workers", "concurrency", "batch", "latency_ms")}
@@ -82,6 +85,7 @@ def _measure(settings: DataSettings, size: int, seconds: float) -> Figures:
                 memory = max(memory, _resident_bytes())
         memory = max(memory, _resident_bytes())
     return {
+        "robots": len(dataset.robots),
         "windows": dataset.epoch_size,
         "first_batch_seconds": round(first - start_time, 2),
         "windows_per_second": round(size * (len(times) - 1) / (times[-1] - times[0])),

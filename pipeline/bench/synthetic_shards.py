@@ -7,21 +7,33 @@ import numpy as np
 import torch
 
 from wamkit.configs.spec import LATENT_CHANNELS, Inputs
+from wamkit.configs.system import storage
 from wamkit.data_prep import shards
-from wamkit.data_prep.shards.layout import MANIFEST, index_path, version_path
+from wamkit.data_prep.shards.layout import MANIFEST, ROBOTS, index_path, version_path
 from wamkit.data_prep.shards.staging import StagingArea
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 
-# Only this much is really stored. At LIBERO's sizes, it is 120 MB of windows and 80 MB of text.
+# Only this much is really stored, by all robots together. At LIBERO's sizes, it is 120 MB of windows and 80 MB of text.
 PARTS = 8
-PART_WINDOWS = 256
+STORED_WINDOWS = 2048
 STORED_TEXTS = 256
 EPISODE_WINDOWS = 256
 
 
-def make_shards(url: str, inputs: Inputs, windows: int, instructions: int) -> None:
-    """Writes a shard set of `windows` windows to `url`. Window i has instruction i modulo `instructions`."""
-    _write_records(url, inputs, min(instructions, STORED_TEXTS))
+def make_shards(url: str, inputs: Inputs, windows: int, instructions: int, robots: int = 1) -> None:
+    """Writes shards to `url`, whose `windows` and `instructions` are divided among `robots` of several sizes."""
+    for robot in range(robots):
+        name = f"made-up-{robot}"
+        sizes = {key: getattr(inputs, key) + robot % 8 for key in ("action_dim", "state_dim")}
+        own_inputs = inputs.model_copy(update=sizes)
+        own_url = storage.join(url, ROBOTS, name) if robot else url
+        own_instructions = math.ceil(instructions / robots)
+        _write_records(own_url, name, own_inputs, min(own_instructions, math.ceil(STORED_TEXTS / robots)), robots)
+        _stretch_index(own_url, len(range(robot, windows, robots)), own_instructions)
+
+
+def _stretch_index(url: str, windows: int, instructions: int) -> None:
+    """Makes the index at `url` name `windows` windows. Window i has instruction i modulo `instructions`."""
     stored = shards.ShardSet(url)
     index = stored.index(0)
     episodes = math.ceil(windows / EPISODE_WINDOWS)
@@ -49,10 +61,19 @@ def make_shards(url: str, inputs: Inputs, windows: int, instructions: int) -> No
             stage.publish_manifest(path, "shards", manifest.model_dump())
 
 
-def _write_records(url: str, inputs: Inputs, texts: int) -> None:
-    sizes = inputs.model_dump(include={"action_dim", "state_dim"})
-    tiles = (True,) * len(inputs.tiles)
-    source = shards.Source(name="made-up", fingerprint="", tiles=tiles, window_parts=PARTS, text_parts=1, **sizes)
+def _write_records(url: str, name: str, inputs: Inputs, texts: int, robots: int) -> None:
+    """Writes a shard set with one robot's share of the stored records."""
+    parts = math.ceil(PARTS / robots)
+    part_windows = max(2, STORED_WINDOWS // (parts * robots))
+    source = shards.Source(
+        name=name,
+        fingerprint="",
+        tiles=(True,) * len(inputs.tiles),
+        window_parts=parts,
+        text_parts=1,
+        details={"robot": name},
+        **inputs.model_dump(include={"action_dim", "state_dim"}),
+    )
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> torch.Tensor:
@@ -64,12 +85,12 @@ def _write_records(url: str, inputs: Inputs, texts: int) -> None:
             text.add(f"instruction {number}", random(min(PROMPT_TOKENS, inputs.text_len), inputs.text_dim).bfloat16())
         publish = text.close()
         publish()
-    for number in range(PARTS):
+    for number in range(parts):
         with shards.WindowWriter(url, source, number) as part:
-            actions = random(PART_WINDOWS + inputs.horizon, inputs.action_dim)
-            state = random(PART_WINDOWS, inputs.state_dim)
-            part.begin(shards.EpisodeRecord(number, str(number), "task"), PART_WINDOWS, actions.numpy(), state.numpy())
-            for frame in range(PART_WINDOWS):
+            actions = random(part_windows + inputs.horizon, inputs.action_dim)
+            state = random(part_windows, inputs.state_dim)
+            part.begin(shards.EpisodeRecord(number, str(number), "task"), part_windows, actions.numpy(), state.numpy())
+            for frame in range(part_windows):
                 tensors = {
                     "latents": random(LATENT_CHANNELS, inputs.latent_frames, *inputs.latent_size).bfloat16(),
                     "frame_is_pad": torch.zeros(inputs.video_frames, dtype=torch.bool),

@@ -127,6 +127,7 @@ def _inputs_and_outputs(config: ModelConfig) -> str:
     rows.append(("State", f"{inputs.state_dim} values, {units}" if inputs.state_dim else "none"))
     rows.append(("Prompt", inputs.prompt))
     rows.append(("Actions", f"{inputs.horizon} steps at {inputs.fps:g} Hz, each of {inputs.action_dim} values {units}"))
+    rows.append(("Imagined video", f"{inputs.video_frames} frames at a stride of {inputs.frame_stride}"))
     if inputs.action_names:
         rows.append(("Action values", ", ".join(inputs.action_names)))
     if inputs.state_names:

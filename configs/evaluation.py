@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from wamkit.configs.base import CommaList, Frozen
+from wamkit.configs.errors import UserError
 
 PAPER_SEED = 42
 DEFAULT_REPLAN = 10
@@ -41,7 +42,8 @@ class EvalSettings(Frozen):
     )
     replan: PositiveInt = Field(
         default=DEFAULT_REPLAN,
-        description="The number of actions of each chunk that are executed before the policy is asked again.",
+        description="The number of actions of each chunk that are executed before the policy is asked again. If it "
+        "is unset, a shorter chunk is executed whole.",
     )
     max_steps: PositiveInt | None = Field(
         default=None,
@@ -76,6 +78,17 @@ class EvalSettings(Frozen):
     def first_seed(self) -> int:
         """The seed in effect, which the paper's protocols fix."""
         return PAPER_SEED if self.follows_paper else self.seed
+
+    def for_horizon(self, horizon: int) -> Self:
+        """Returns the settings for a policy that gives `horizon` actions at a time, or raises `UserError`."""
+        if self.replan <= horizon:
+            return self
+        if self.follows_paper or "replan" in self.model_fields_set:
+            remedy = "leave out --protocol" if self.follows_paper else f"use --replan {horizon} or less"
+            raise UserError(
+                f"the policy gives {horizon} actions at a time, and {self.replan} would be executed; {remedy}"
+            )
+        return self.model_copy(update={"replan": horizon})
 
     @model_validator(mode="after")
     def _check(self) -> Self:

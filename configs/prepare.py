@@ -1,5 +1,6 @@
 """The `prepare` settings: how sources become shards."""
 
+import math
 from collections.abc import Sequence
 from itertools import combinations
 from typing import Annotated, Any, Literal, Self
@@ -8,12 +9,14 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_serializer, model_
 
 from wamkit.configs.base import CommaList, Frozen, Text
 from wamkit.configs.model import WAN
-from wamkit.configs.spec import PATCH, SPACE_FACTOR, Tile, image_size_of
+from wamkit.configs.spec import PATCH, SPACE_FACTOR, TIME_FACTOR, Tile, image_size_of
 
 PROMPT = "A video recorded from a robot's point of view executing the following instruction: {task}"
 NONE = "none"  # It stands in place of a camera or a column, to say that there is none.
 MAX_SIDE = 4096
 MAX_COPIES = 64
+MAX_HORIZON = 1024
+MAX_VIDEO_FRAMES = 121  # the longest video that Wan2.2 makes
 
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 
@@ -29,8 +32,7 @@ class SourceSettings(Frozen):
     robot: Text | None = Field(
         default=None,
         description="The name of the robot that recorded the source. If it is unset, sources that agree in "
-        "their action "
-        "and state values, cameras and frame rate are one robot, which is named after the first of them.",
+        "their action and state values, cameras and frame rate are one robot, which is named after the first of them.",
     )
     reader: Text | None = Field(
         default=None,
@@ -64,8 +66,8 @@ class SourceSettings(Frozen):
     )
     trust_values: bool = Field(
         default=False,
-        description="Whether to accept action or state values that look like a glitch, or that seem to be in other "
-        "units than the other sources'.",
+        description="Whether to accept action or state values that look like a glitch or seem to be in other units "
+        "than the other sources', and to thin actions that look like changes.",
     )
     instruction: str | None = Field(
         default=None, description="The instruction for episodes that have none of their own."
@@ -77,8 +79,8 @@ class SourceSettings(Frozen):
     )
     fps: PositiveFloat | None = Field(
         default=None,
-        description="The frame rate of files that do not state one, and of the shards when all sources are plain "
-        "videos. Demos are never resampled.",
+        description="The frame rate of files that do not state one, before any thinning, and of the shards when all "
+        "sources are plain videos. Demos are never resampled.",
     )
     stride: PositiveInt = Field(
         default=1, description="The number of frames from the start of one window to the start of the next."
@@ -141,17 +143,18 @@ class PrepareSettings(SourceSettings):
         description="The width of each camera's tile when `prepare.tiles` is unset, in pixels. It must be a multiple "
         "of 32.",
     )
-    horizon: PositiveInt = Field(
+    horizon: Annotated[int, Field(ge=1, le=MAX_HORIZON)] = Field(
         default=32,
         description="The number of actions in a window, and so in each chunk that the policy gives.",
     )
-    video_frames: PositiveInt = Field(
+    video_frames: Annotated[int, Field(le=MAX_VIDEO_FRAMES)] = Field(
         default=9,
         description="The number of video frames in a window, the current one included. It must be 5, 9, 13 and so on.",
     )
-    frame_stride: PositiveInt | None = Field(
+    frame_stride: Annotated[int, Field(ge=1, le=MAX_HORIZON // TIME_FACTOR)] | None = Field(
         default=None,
-        description="The number of steps between a window's video frames. If it is unset, the frames span the horizon.",
+        description="The number of steps between a window's video frames. If it is unset, it is the smallest with "
+        "which the frames span the horizon.",
     )
     prompt: str = Field(
         default=PROMPT,
@@ -177,6 +180,12 @@ class PrepareSettings(SourceSettings):
         "at most that much work.",
     )
 
+    @property
+    def window(self) -> dict[str, int]:
+        """The shape of a window, as the fields of `Inputs`."""
+        stride = self.frame_stride or math.ceil(self.horizon / (self.video_frames - 1))
+        return {"horizon": self.horizon, "video_frames": self.video_frames, "frame_stride": stride}
+
     def tiles_for(self, cameras: Sequence[str]) -> tuple[Tile, ...]:
         """Returns `tiles` if they are set, and otherwise one tile for each of `cameras`, side by side."""
         if self.tiles:
@@ -197,6 +206,12 @@ class PrepareSettings(SourceSettings):
             raise ValueError("prepare.prompt must hold {task}, which stands for the instruction")
         if self.tiles == ():
             raise ValueError("prepare.tiles is empty; list the tiles, or set it to null")
+        if self.video_frames <= TIME_FACTOR or self.video_frames % TIME_FACTOR != 1:
+            below = max(1, (self.video_frames - 1) // TIME_FACTOR) * TIME_FACTOR + 1
+            raise ValueError(
+                f"prepare.video_frames={self.video_frames} is not the current frame and groups of {TIME_FACTOR}, "
+                f"as the VAE needs; use {below} or {below + TIME_FACTOR}"
+            )
         self._check_tiles()
         return self
 

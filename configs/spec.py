@@ -96,6 +96,15 @@ class Inputs(StoredRecord):
     canvas: tuple[PositiveInt, PositiveInt] | None = None
 
     @property
+    def window(self) -> dict[str, int]:
+        """The shape of a window, by the names of its `prepare` settings."""
+        return {"horizon": self.horizon, "video_frames": self.video_frames, "frame_stride": self.frame_stride}
+
+    def describe_window(self) -> str:
+        """Returns the shape of a window in words."""
+        return f"{self.horizon} actions and {self.video_frames} video frames at a stride of {self.frame_stride}"
+
+    @property
     def latent_frames(self) -> int:
         """The number of latent frames in a window, the current one included."""
         return (self.video_frames - 1) // TIME_FACTOR + 1

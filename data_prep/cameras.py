@@ -62,8 +62,13 @@ def check_frame_rate(reader: SourceReader, fps: float | None) -> None:
         raise UserError(f"{url} states no one frame rate; give the robot's with prepare.fps")
     if reader.fps and not isinstance(reader, ClipsReader) and not same_rate(reader.fps, fps):
         raise UserError(f"{url} runs at {reader.fps:g} fps and the other data at {fps:g}; give it its own --out")
-    if configured and not same_rate(configured, fps):
+    if configured and not is_rate_of(configured, reader.settings.thin, fps):
         raise UserError(
             f"prepare.fps={configured:g} for {url}, but the data runs at {fps:g}; leave it out. "
-            "Demos are never resampled: for another rate, convert the dataset"
+            "Demos are never resampled, but prepare.thin divides their rate by a whole number"
         )
+
+
+def is_rate_of(configured: float, thin: int, fps: float) -> bool:
+    """Returns whether a `configured` rate is that of shards at `fps`, before or after they were thinned by `thin`."""
+    return same_rate(configured, fps) or same_rate(configured / thin, fps)

@@ -17,12 +17,13 @@ from wamkit.data_prep.sources.base import SourceReader
 from wamkit.data_prep.sources.checks import reader_fault
 from wamkit.data_prep.sources.episodes import SourceEpisode
 from wamkit.data_prep.sources.health import Profile, profile_values
+from wamkit.data_prep.sources.targets import check_thinning
 from wamkit.data_prep.windows import Segment
 
 PART_INSTRUCTIONS = 512
 MAX_FRAMES = 5_000_000  # more than a day at 50 fps
 # These are hashed only when set, so that a source keeps the key that it had in format version 1.
-_WINDOW_DEFAULTS = {"thin": 1, "augment": False, "copies": 1}
+WINDOW_DEFAULTS = {"thin": 1, "augment": False, "copies": 1}
 OPTIONAL_READING = ("action_names", "state_names", "resize_first")
 
 
@@ -86,6 +87,7 @@ def plan_source(
     parts = _cut(episodes, settings.stride, max(1, part_windows // settings.copies), reader.divisible)
     optional = settings.model_dump(mode="json", include=set(OPTIONAL_READING))
     reading = _reading(reader, tiles) | {key: value for key, value in optional.items() if value}
+    check_thinning(reader, episodes)
     profiles = profile_values(reader, episodes)
     details = {
         "format": reader.format,
@@ -117,7 +119,7 @@ def plan_source(
 
 def _reading(reader: SourceReader, tiles: dict[str, str | None]) -> dict[str, Any]:
     """Returns the choices that decide what is stored of a source."""
-    changed = reader.settings.model_dump(include=set(_WINDOW_DEFAULTS), exclude_defaults=True)
+    changed = reader.settings.model_dump(include=set(WINDOW_DEFAULTS), exclude_defaults=True)
     return changed | {
         "cameras": list(tiles.values()),
         "action": list(reader.action),
@@ -152,7 +154,7 @@ def _part_stamps(
 def settings_digest(settings: SourceSettings) -> str:
     """Returns a hash of a source's `settings`. A stored source with the same hash need not be opened again."""
     unset = {key for key in (*OPTIONAL_READING, "trust_values") if not getattr(settings, key)}
-    unset |= {key for key, default in _WINDOW_DEFAULTS.items() if getattr(settings, key) == default}
+    unset |= {key for key, default in WINDOW_DEFAULTS.items() if getattr(settings, key) == default}
     # The reader may be given as `module:Name`, and shards never record code.
     return digest(settings.model_dump(exclude={"reader", "robot", *unset}))
 

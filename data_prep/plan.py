@@ -12,7 +12,7 @@ from wamkit.configs.spec import Inputs
 from wamkit.data_prep import agreement, shards
 from wamkit.data_prep.cameras import assign_cameras, check_frame_rate, choose_frame_rate, choose_tiles
 from wamkit.data_prep.encoders import identify_encoders
-from wamkit.data_prep.parts import OPTIONAL_READING, SourcePlan, plan_source, settings_digest
+from wamkit.data_prep.parts import OPTIONAL_READING, WINDOW_DEFAULTS, SourcePlan, plan_source, settings_digest
 from wamkit.data_prep.shards.layout import digest
 from wamkit.data_prep.shards.versions import FROM_SOURCES
 from wamkit.data_prep.sources import FoundSource, find_sources
@@ -93,6 +93,7 @@ def make_plan(urls: Sequence[str], out: str, settings: PrepareSettings) -> Prepa
         agreement.warn_of_unnamed(sources)
     encoders, text_dim = identify_encoders(settings.encoders)
     text = {"prompt": settings.prompt, "text_len": settings.text_len, "text_dim": text_dim}
+    values |= settings.window
     inputs = Inputs.model_validate({"tiles": tiles, "fps": fps, "encoders": encoders, **text, **values})
     already_stored = [stored[dataset.name] for dataset in datasets if dataset.name in stored]
     return PreparePlan(out, settings, inputs, already_stored, new)
@@ -182,9 +183,9 @@ def _refuse_other_order(stored: shards.Source, source: shards.Source, out: str) 
 
 def refuse_other_reading(stored_reading: dict[str, Any], source: shards.Source, out: str) -> None:
     """Refuses `source` if it is now read with other choices than `out` has in `stored_reading`."""
-    reading = source.details["reading"]
+    reading = WINDOW_DEFAULTS | source.details["reading"]
     changes = ""
-    for key, old in (dict.fromkeys(OPTIONAL_READING) | stored_reading).items():
+    for key, old in (dict.fromkeys(OPTIONAL_READING) | WINDOW_DEFAULTS | stored_reading).items():
         if reading.get(key, old) != old:
             changes += f"\n  {key}: {old} there, {reading[key]} now"
     if changes:

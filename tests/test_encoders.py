@@ -88,7 +88,7 @@ def pipeline_latents(folder, video):
         return pipeline.prepare_latents(Whole(), 1, 48, height, width, len(video), torch.float32, "cpu")[1]
 
 
-@pytest.mark.parametrize("length", [1, 9])
+@pytest.mark.parametrize("length", [1, 5, 9, 17])
 def test_wan_latents_are_those_of_the_diffusers_pipeline(wan, length):
     video = noise(length, 32, 64, 3)
     codec = load_video_encoder(identify_encoders(str(wan))[0], "cpu", str(wan))

@@ -48,7 +48,7 @@ def test_predictions_line_up_with_the_frames_that_they_were_made_from():
     ("change", "episode", "message"),
     [
         ({"action_dim": 14}, 0, "replay demos of the robot"),
-        ({"fps": 1}, 0, "acts at 1$"),
+        ({"fps": 7}, 0, "acts at 7$"),
         ({"cameras": ["top"]}, 0, "no colour camera top"),
         ({}, 99, "no episode 99"),
     ],

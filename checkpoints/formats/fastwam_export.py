@@ -50,6 +50,8 @@ def export_fastwam(
 
 def _settings(spec: ModelSpec) -> dict[str, Any]:
     inputs = spec.inputs.model_dump(include={"tiles", "fps", "prompt", "text_len"})
+    if spec.inputs.model_dump(include=set(spec.inputs.window)):  # It is empty for the default window.
+        inputs |= spec.inputs.window
     inputs |= spec.inputs.model_dump(include={"action_names", "state_names"}, exclude_defaults=True)
     return {
         "prepare": inputs | {"encoders": spec.inputs.encoders.name},
@@ -90,5 +92,5 @@ def _how_to_run(spec: ModelSpec, out: str) -> str:
     return (
         f"Run it in {runner} and:\n{listing}{warning}"
         "The RoboTwin script ignores model.* and data.* on its command line: put those in the task's YAML file.\n"
-        f"That task's cameras, sizes and prompt must be those in {SETTINGS}."
+        f"That task's cameras, sizes, window and prompt must be those in {SETTINGS}."
     )

@@ -109,7 +109,7 @@ def imported_inputs(prepare: PrepareSettings, sizes: dict[str, int], encoders: E
             raise UserError(f"prepare.{part}_names should name each of the checkpoint's {size} {part} values")
     found = {name: size for name, size in sizes.items() if name in Inputs.model_fields}
     values = prepare.model_dump(include={"fps", "prompt", "text_len", "action_names", "state_names"}, exclude_none=True)
-    return validate(Inputs, {"tiles": tiles, "encoders": encoders, **values, **found})
+    return validate(Inputs, {"tiles": tiles, "encoders": encoders, **prepare.window, **values, **found})
 
 
 def imported_scaling(settings: Settings, action: Statistics, state: Statistics) -> Scaling:

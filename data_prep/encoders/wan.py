@@ -14,7 +14,7 @@ from typing_extensions import override
 from wamkit.data_prep.encoders import wan_frames
 from wamkit.data_prep.encoders.base import TEXT_DTYPE, TextEncoder, VideoEncoder, to_pixels
 
-GPU_BATCH_PIXELS = 8 * 224 * 448  # of one frame of each video in a batch; a CPU gains nothing from batches
+GPU_BATCH_PIXELS = 8 * 9 * 224 * 448  # of all frames of the videos in a batch; a CPU gains nothing from batches
 GPU_BATCH_PROMPTS = 64
 
 
@@ -36,10 +36,11 @@ class WanCodec(VideoEncoder):
 
     @override
     def encode_windows(self, frames: Tensor, windows: Tensor) -> Tensor:
-        # A frame crosses to the GPU once, not once for each of its nine windows.
+        # A frame crosses to the GPU once, not once for each of its windows.
         frames = frames.to(self.device)
         windows = windows.to(self.device)
-        batch_size = max(1, GPU_BATCH_PIXELS // frames[0, 0].numel()) if self.device.type == "cuda" else 1
+        window_pixels = windows.shape[1] * frames[0, 0].numel()
+        batch_size = max(1, GPU_BATCH_PIXELS // window_pixels) if self.device.type == "cuda" else 1
         return torch.cat([self.encode(frames[batch].transpose(1, 2)) for batch in windows.split(batch_size)])
 
     @torch.no_grad()

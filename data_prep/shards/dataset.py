@@ -146,6 +146,7 @@ class _ItemReader:
         text[: len(embedding)] = embedding
         tensors = safetensors.torch.load(data)
         has_actions = "actions" in tensors
+        copy = int(row) % index.source.copies
         has_state = "state" in tensors
         return {
             "latents": tensors["latents"],
@@ -162,6 +163,8 @@ class _ItemReader:
             "source": index.source.name,
             "episode": episode,
             "frame": frame,
+            "copy": copy,
+            "is_augmented": index.source.is_augmented(frame, copy),
         }
 
 

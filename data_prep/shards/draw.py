@@ -24,11 +24,12 @@ def draw_window(shards: ShardSet, number: int, out: str, encoders: str | None = 
         out: The URL of the PNG to write.
         encoders: A folder that stands in for the encoders' Hub name.
     """
+    inputs = shards.manifest.inputs
     source, row = _locate(shards, number)
     window = shards.window(source, row)
     label = shards.label(source, row)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    codec = load_video_encoder(shards.manifest.inputs.encoders, device, encoders)
+    codec = load_video_encoder(inputs.encoders, device, encoders)
     frames = codec.decode(window["latents"][None].to(codec.dtype))[0].permute(1, 2, 3, 0).cpu().numpy()
     count, height, width, _ = frames.shape
     picture = Image.new("RGB", (COLUMNS * width, math.ceil(count / COLUMNS) * (height + CAPTION)), "white")
@@ -36,9 +37,7 @@ def draw_window(shards: ShardSet, number: int, out: str, encoders: str | None = 
         left = position % COLUMNS * width
         top = position // COLUMNS * (height + CAPTION)
         picture.paste(Image.fromarray(frame), (left, top + CAPTION))
-        caption = (
-            "past the end" if is_pad else f"frame {label['frame'] + position * shards.manifest.inputs.frame_stride}"
-        )
+        caption = "past the end" if is_pad else f"frame {label['frame'] + position * inputs.frame_stride}"
         ImageDraw.Draw(picture).text((left + 2, top + 1), caption, fill="red" if is_pad else "black")
     with storage.writing(out) as path:
         picture.save(path, "PNG")

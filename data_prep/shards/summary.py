@@ -27,7 +27,7 @@ def summarize(shards: ShardSet, task_block: int | None = None) -> dict[str, Any]
         "skipped_episodes": sum(len(source["skipped"]) for source in sources),
         "action": _ranges(shards, "action", manifest.inputs.action_dim),
         "state": _ranges(shards, "state", manifest.inputs.state_dim),
-        "inputs": manifest.inputs.model_dump(),
+        "inputs": manifest.inputs.model_dump() | manifest.inputs.window,
         "settings": manifest.settings,
         "sources": sources,
     }
@@ -54,6 +54,8 @@ def _summarize_source(index: SourceIndex, inputs: Inputs, task_block: int | None
         "bytes": sum(tar["size"] for tar in tars if tar),
         "instructions": stored.instructions,
         "has_actions": source.action_dim > 0,
+        "is_augmented": source.clean_every > 1,
+        "copies": source.copies,
         "has_state": source.state_dim > 0,
         "cameras": [tile.camera for tile, filled in zip(inputs.tiles, source.tiles, strict=True) if filled],
         "details": source.details,
@@ -79,6 +81,7 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
     )
     tiles = ", ".join(f"{tile['camera']} {tile['height']}×{tile['width']}" for tile in inputs["tiles"])
     yield f"{inputs['fps']:g} fps; {tiles}; encoders {inputs['encoders']['name']}"
+    yield f"a window has {Inputs.model_validate(inputs).describe_window()}"
     for source in summary["sources"]:
         yield from _source_lines(source, inputs)
     for kind in ("action", "state"):
@@ -92,6 +95,9 @@ def _source_lines(source: dict[str, Any], inputs: dict[str, Any]) -> Iterator[st
     absent += [tile["camera"] for tile in inputs["tiles"] if tile["camera"] not in source["cameras"]]
     remark = f" (no {', no '.join(absent)})" if absent else ""
     yield f"{_format_counts(source)}  {source['name']}{remark}"
+    if source["is_augmented"]:
+        different = source["windows"] // source["copies"]
+        yield f"  augmented: {different:,} windows, with prepare.copies={source['copies']}"
     tasks = [f"{_format_counts(counts)}    {task!r:.100}" for task, counts in source["tasks"].items()]
     yield from _truncated(tasks, "tasks")
     skipped = [f"  skipped {entry['name']}: {entry['cause']}" for entry in source["skipped"]]

@@ -135,6 +135,10 @@ def _merge_inputs(url: str, old: Inputs, new: Inputs) -> Inputs:
 
 
 def _refuse_changes(url: str, old: dict[str, Any], new: dict[str, Any]) -> None:
+    # A field of `Inputs` that has its default may be left out.
+    defaults = {name: Inputs.model_fields[name].default for name in Inputs.OPTIONAL}
+    old = defaults | old
+    new = defaults | new
     changes = [
         f"\n  {key}: {old.get(key)} there, {new.get(key)} now" for key in old | new if old.get(key) != new.get(key)
     ]

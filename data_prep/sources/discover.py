@@ -18,6 +18,7 @@ from wamkit.data_prep.sources.episodes import BrokenEpisode
 from wamkit.data_prep.sources.folder import SourceFolder, last_names, list_folder, natural_key
 from wamkit.data_prep.sources.formats import CONVERT, explain_no_source, find_actions
 from wamkit.data_prep.sources.recognize import Claim, recognize
+from wamkit.data_prep.sources.thinning import ThinnedReader
 
 SAMPLE = Path(__file__).parents[1] / "sample"
 MAX_LISTED_FILES = 100  # of those that are left out
@@ -53,7 +54,8 @@ class FoundSource:
                 complete_reader(reader)
         except BrokenEpisode as error:
             raise UserError(f"{self.url}: {error}") from None
-        return reader
+        # Plain videos are resampled to the rate of the shards instead.
+        return ThinnedReader(reader) if self.settings.thin > 1 and not isinstance(reader, ClipsReader) else reader
 
     def _refuse_unread_actions(self) -> None:
         if not self.unread or self.settings.action == (NONE,):

@@ -158,7 +158,8 @@ class Hdf5Reader(SourceReader):
             actions[:, -1] = (1 - actions[:, -1]) / 2
         wordings = self._wordings(demo)
         # The wording changes with each window. If it changed with each frame, a stride could skip most of them.
-        instructions = [wordings[frame // self.settings.stride % len(wordings)] for frame in range(length)]
+        step = self.settings.stride * self.settings.thin
+        instructions = [wordings[frame // step % len(wordings)] for frame in range(length)]
         return EpisodeRows(demo.task or wordings[0], instructions, actions, states, flags)
 
     @override

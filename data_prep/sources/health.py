@@ -39,16 +39,20 @@ def spread_out(episodes: Sequence[SourceEpisode], count: int) -> list[SourceEpis
     return usable[:: max(1, math.ceil(len(usable) / count))]
 
 
-def profile_values(reader: SourceReader, episodes: Sequence[SourceEpisode]) -> dict[str, Profile]:
-    """Returns the profiles of the `action` and the `state`, from a sample of the `episodes` of `reader`."""
+def sample_rows(reader: SourceReader, episodes: Sequence[SourceEpisode]) -> list[EpisodeRows]:
+    """Returns the rows of an evenly spaced sample of the `episodes` of `reader`, without the broken ones."""
     sample = []
-    has_values = reader.action_dim or reader.state_dim
-    sampled_episodes = spread_out(episodes, SAMPLED_EPISODES) if has_values else []
-    for episode in sampled_episodes:
+    for episode in spread_out(episodes, SAMPLED_EPISODES):
         try:
             sample.append(reader.checked_rows(episode))
         except BrokenEpisode as error:
             clear_tracebacks(error)  # it is reported when the episode is prepared
+    return sample
+
+
+def profile_values(reader: SourceReader, episodes: Sequence[SourceEpisode]) -> dict[str, Profile]:
+    """Returns the profiles of the `action` and the `state`, from a sample of the `episodes` of `reader`."""
+    sample = sample_rows(reader, episodes) if reader.action_dim or reader.state_dim else []
     return {kind: _profile(reader.names(kind), (rows.values(kind) for rows in sample)) for kind in KINDS}
 
 

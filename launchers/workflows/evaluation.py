@@ -102,6 +102,8 @@ class Evaluation:
         self.model, self.settings = _parse_options(model, options)
         self.benchmark = BENCHMARKS.load(benchmark, "--benchmark")(self.settings)
         self.episodes = self.benchmark.episodes()
+        if horizon := self.model.horizon():
+            self.settings = self.benchmark.settings = self.settings.for_horizon(horizon)
         self.scenes = list(dict.fromkeys(episode.scene for episode in self.episodes))
         self.folder = EvalFolder(out, self.model.identity(self.benchmark.preset_class.name) | self.benchmark.rules)
         if self.folder.has_finished_any() and not self.folder.setup["model_id"] and not same_model:

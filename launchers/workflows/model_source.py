@@ -58,6 +58,14 @@ class ModelSource:
             raise UserError("a server has loaded its model already; give the loading options to `wam serve`")
         return closing(RemotePolicy(self.url))
 
+    def horizon(self) -> int | None:
+        """Returns the number of actions in a chunk, or None for a server that does not tell it."""
+        if not self.is_server:
+            return self.folder.spec.inputs.horizon
+        with self.connect() as remote:
+            horizon = remote.metadata.get("action_horizon")
+        return horizon if isinstance(horizon, int) and horizon > 0 else None
+
     def identity(self, preset: str | None = None) -> dict[str, Any]:
         """Returns the `weights_hash` and `model_id` that results record. A server must have that serve `preset`."""
         if not self.is_server:

@@ -8,9 +8,11 @@ from wamkit.configs.prepare import NONE, PrepareSettings, SourceSettings
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import Inputs
 from wamkit.configs.system.hub import is_folder
+from wamkit.data_prep.cameras import is_rate_of
 from wamkit.data_prep.encoders import TINY
+from wamkit.data_prep.parts import WINDOW_DEFAULTS
 from wamkit.data_prep.shards import ShardManifest, Source, latest
-from wamkit.data_prep.sources.base import match_camera, same_rate
+from wamkit.data_prep.sources.base import match_camera
 from wamkit.data_prep.sources.clips import ClipsReader
 
 
@@ -51,8 +53,8 @@ def _is_met(name: str, prepare: PrepareSettings, manifest: ShardManifest) -> boo
         case "tile_height" | "tile_width":
             sizes = {getattr(tile, name.removeprefix("tile_")) for tile in inputs.tiles}
             return bool(prepare.tiles) or sizes == {value}
-        case "prompt" | "text_len":
-            return bool(value == getattr(inputs, name))
+        case "prompt" | "text_len" | "horizon" | "video_frames" | "frame_stride":
+            return value in (None, getattr(inputs, name))
     return True  # The others say how the work is done, not what it gives.
 
 
@@ -68,11 +70,11 @@ def _any_read_with(name: str, value: Any, sources: list[Source], inputs: Inputs)
 
 
 def _was_read_with(name: str, value: Any, source: Source, inputs: Inputs) -> bool | None:
-    reading = source.details.get("reading", {})
+    reading = WINDOW_DEFAULTS | source.details.get("reading", {})
     if name == "name":
         return bool(value == source.name)
     if name == "fps":
-        return same_rate(value, inputs.fps)
+        return is_rate_of(value, reading["thin"], inputs.fps)
     if name == "clip_camera":
         filled = [tile.camera for tile, is_filled in zip(inputs.tiles, source.tiles, strict=True) if is_filled]
         return bool(match_camera(value, filled))

@@ -34,7 +34,7 @@ from wamkit.pipeline.bench.measure import (
     time_call,
     write_trace,
 )
-from wamkit.pipeline.bench.shapes import add_settings, read_settings
+from wamkit.pipeline.bench.shapes import add_settings, read_settings, refuse_settings
 from wamkit.pipeline.bench.synthetic_video import write_dataset, write_video
 from wamkit.pipeline.runtime.device import choose_device
 
@@ -56,6 +56,7 @@ def run(args: argparse.Namespace) -> Figures:
     """Returns the rate of preparing, and how its time and memory grow with ten times the episodes."""
     if args.tile and read_settings(args)[0].prepare.tiles:
         raise UserError(f"{args.config} gives each camera's size in prepare.tiles; leave out --tile")
+    refuse_settings(args, ("prepare.stride", "prepare.thin", "prepare.copies"), "the rate is for one window a frame")
     overrides = [f"prepare.tile_height={args.tile}", f"prepare.tile_width={args.tile}"] if args.tile else []
     settings, _ = read_settings(args, *overrides)
     windows = args.episodes * args.frames

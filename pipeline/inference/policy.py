@@ -144,7 +144,7 @@ class Policy:
             seed: Fixes the noise, and so the actions. Without one, the noise is new each time.
 
         Returns:
-            The actions as float32 [32, action size], in the units of the training data.
+            The actions as float32 [horizon, action size], in the units of the training data.
 
         Raises:
             UserError: An input is missing, malformed, padded or far from the data, or an action is not finite.
@@ -158,7 +158,7 @@ class Policy:
             observations: The arguments of `act`, for each robot.
 
         Returns:
-            The actions as float32 [observations, 32, action size].
+            The actions as float32 [observations, horizon, action size].
 
         Raises:
             UserError: `act` would raise it for one of the observations.
@@ -171,7 +171,7 @@ class Policy:
         """Predicts the actions and the video that goes with them. It takes and refuses the same inputs as `act`.
 
         Returns:
-            The actions of `act`, and the tiled cameras at steps 0, 4, …, 32 as uint8 [9, height, width, 3].
+            The actions of `act`, and the tiled cameras at the window's frames as uint8 [frames, height, width, 3].
         """
         actions, video = self.executor.imagine(self.prepare(Observation(images, state, instruction, seed)))
         return require_finite(self._to_robot_units(actions))[0], video.numpy()
@@ -198,7 +198,7 @@ class Policy:
         """Does the second half of `act`, for a batch of `requests` from `prepare`.
 
         Returns:
-            The actions as float32 [requests, 32, action size]. Check that they are finite before a robot gets them.
+            The actions as float32 [requests, horizon, action size]. Check that they are finite before a robot moves.
         """
         if not requests:
             return np.empty((0, self.spec.inputs.horizon, self.spec.inputs.action_dim), np.float32)

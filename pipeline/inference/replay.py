@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +14,9 @@ from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.evaluation import DEFAULT_REPLAN
 from wamkit.configs.prepare import PrepareSettings
 from wamkit.configs.system import storage
-from wamkit.data_prep.sources import find_sources
+from wamkit.data_prep.sources import FoundSource, find_sources
 from wamkit.data_prep.sources.base import FrameRequest, SourceEpisode, SourceReader, same_rate
+from wamkit.data_prep.sources.targets import check_thinning
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +76,9 @@ def replay(
     cameras = reader.choose_cameras() if reader.settings.cameras else list(map(reader.find_camera, policy.cameras))
     if len(cameras) != len(policy.cameras):
         raise UserError(f"prepare.cameras should name a camera for each of {format_list(policy.cameras)}")
-    episode = _choose_episode(reader.checked_episodes(cameras, policy.fps), number, source)
+    episodes = reader.checked_episodes(cameras, policy.fps)
+    check_thinning(reader, episodes)
+    episode = _choose_episode(episodes, number, source)
     rows = reader.checked_rows(episode)
     assert rows.actions is not None
     steps = range(0, episode.length, replan)
@@ -98,7 +102,7 @@ def _open_source(policy: ReplayPolicy, source: str, settings: PrepareSettings) -
         raise UserError(
             f"{source} holds several datasets; name one of {format_list(dataset.url for dataset in datasets)}"
         )
-    reader = datasets[0].open()
+    reader = _open_at_rate(datasets[0], policy.fps)
     if reader.action_dim != policy.action_dim or policy.state_dim not in (0, reader.state_dim):
         raise UserError(
             f"{source} has {reader.action_dim} action and {reader.state_dim} state values, and the model "
@@ -111,6 +115,18 @@ def _open_source(policy: ReplayPolicy, source: str, settings: PrepareSettings) -
     if reader.settings.instruction is not None and not reader.without_instruction:
         log.warning("prepare.instruction is not used: the episodes of %s have their own", source)
     return reader
+
+
+def _open_at_rate(dataset: FoundSource, fps: float) -> SourceReader:
+    """Opens `dataset`, and thins it if its rate is a whole multiple of `fps`, as that of a thinned model's demos is."""
+    reader = dataset.open()
+    thin = round((reader.fps or fps) / fps)
+    if dataset.settings.thin > 1 or thin < 2 or not same_rate(reader.fps or fps, thin * fps):
+        return reader
+    log.info(
+        "%s runs at %g fps and the model at %g, so it is read with prepare.thin=%d", dataset.url, reader.fps, fps, thin
+    )
+    return replace(dataset, settings=dataset.settings.model_copy(update={"thin": thin})).open()
 
 
 def _choose_episode(episodes: Sequence[SourceEpisode], number: int | None, source: str) -> SourceEpisode:

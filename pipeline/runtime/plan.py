@@ -31,6 +31,7 @@ def assumed_inputs(settings: Settings) -> Inputs:
         text_dim=TEXT_DIM if prepare.encoders == TINY else UMT5_WIDTH,
         action_dim=7,
         state_dim=8,
+        **prepare.window,
     )
 
 

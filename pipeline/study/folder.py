@@ -100,7 +100,10 @@ class StudyFolder:
             raise UserError(f"{self.url} has demos of another `record`; restore that, or give a new --out")
         remedy = f"name {self.at(PLAN)} as the study, to go on as it began"
         for cell, results in self.scored():
-            for key, value in validate(StudyEval, self.plan.options(cell)).rules.items():
+            options = validate(StudyEval, self.plan.options(cell))
+            if results.get("replan", options.replan) < options.replan and "replan" not in options.model_fields_set:
+                options = options.for_horizon(store.read_run(self.at(cell.run)).spec.inputs.horizon)
+            for key, value in options.rules.items():
                 if results.get(key, value) != value:
                     raise UserError(
                         f"{self.at(cell.folder)} was played with {key} {results[key]}; "

@@ -128,11 +128,11 @@ def _reinitialised_prefixes(old: ModelSpec, new: ModelSpec) -> tuple[str, ...]:
         prefixes += [action_encoder, action_head]
     if old.inputs.state_dim != new.inputs.state_dim:
         prefixes.append(proprio_encoder)
-    if old.architecture.future != new.architecture.future or old.inputs.latent_size != new.inputs.latent_size:
+    if old.architecture.future != new.architecture.future or old.inputs.latent_shape != new.inputs.latent_shape:
         prefixes.append(future_queries)
     return tuple(prefixes)
 
 
 def _describe_cameras(inputs: Inputs) -> str:
     tiles = format_list(f"{tile.camera} {tile.height}×{tile.width}" for tile in inputs.tiles)
-    return f"{tiles} at {inputs.fps:g} fps"
+    return f"{tiles} at {inputs.fps:g} fps, in windows of {inputs.describe_window()}"

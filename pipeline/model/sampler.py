@@ -112,7 +112,8 @@ def denoise(
         model: The model, with its weights.
         schedule: The steps to take.
         context_kv: The result of `model.context_kv`.
-        current: The latents of the current frame [B, C, 1, H, W].
+        current: The latents of the current frame [B, C, 1, H, W]. If they are smaller than the noise, they are padded
+            to it as in training, and the imagined latents are cropped to their size again.
         video_noise: Where the future starts [B, C, T - 1, H, W].
         action_noise: Where the actions start [B, K, A].
         side_stream: The first action step runs on this, one layer behind the first video pass.
@@ -121,6 +122,10 @@ def denoise(
     layers = model.architecture.layers
     video_context, action_context = context_kv[:layers], context_kv[layers:]
     latents = current.float()
+    height, width = current.shape[3:]
+    is_padded = (height, width) != video_noise.shape[3:]
+    if is_padded:
+        latents = F.pad(latents, (0, video_noise.shape[4] - width, 0, video_noise.shape[3] - height))
     if model.sees_future or schedule.imagine:
         latents = torch.cat([latents, video_noise], 2)
     frames = latents.shape[2]
@@ -147,6 +152,8 @@ def denoise(
             if k < video_steps:
                 caches = side_stream.map_when_ready(to_cache, model.visible_to_actions(video_kv, frames))
             if steps_future:
+                if is_padded:
+                    velocity = _with_zero_padding(velocity, video_noise, height, width)
                 latents[:, :, 1:].add_(velocity, alpha=video_step.delta_tau)
         if model.has_actions:
             action_step = schedule.action[k]
@@ -155,7 +162,14 @@ def denoise(
                 actions = actions.add(action_velocity, alpha=action_step.delta_tau)
         # A later video pass joins its keys to the current frame's only at its end, so nothing can overlap with it.
         side_stream = NO_SIDE_STREAM
-    return Prediction(actions[:, 0], latents if schedule.imagine else None)
+    return Prediction(actions[:, 0], latents[..., :height, :width] if schedule.imagine else None)
+
+
+def _with_zero_padding(velocity: Tensor, noise: Tensor, height: int, width: int) -> Tensor:
+    """Gives the padding its true velocity, the `noise` less zero. It is no target, so the model's own is untrained."""
+    exact = noise.clone()
+    exact[..., :height, :width] = velocity[..., :height, :width]
+    return exact
 
 
 @torch.no_grad()

@@ -195,7 +195,7 @@ def describe_model(url: str) -> dict[str, Any]:
         "kind": "model",
         "paradigm": spec.architecture.paradigm,
         **({"robots": robots} if robots else _describe_robot(spec.inputs, spec.scaling)),
-        **spec.inputs.model_dump(include={"horizon", "video_frames", "frame_stride"}),
+        **{name: getattr(spec.inputs, name) for name in ("horizon", "video_frames", "frame_stride")},
         "encoders": spec.inputs.encoders.name,
         **config.model_dump(include={"parameters", "precision", "weights_hash"}),
         "origin": config.origin.kind,
@@ -204,11 +204,14 @@ def describe_model(url: str) -> dict[str, Any]:
 
 
 def _describe_robot(inputs: Inputs, scaling: Scaling) -> dict[str, Any]:
-    return {
+    facts = {
         "cameras": [tile.camera for tile in inputs.tiles],
         **inputs.model_dump(include={"fps", "action_dim", "state_dim"}),
         **({"normalization": scaling.mode} if inputs.action_dim else {"video_only": True}),
     }
+    if scaling.relative:
+        facts["relative_actions"] = list(scaling.relative.action_values)
+    return facts
 
 
 def local_copy(url: str, scratch: str) -> str:

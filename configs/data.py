@@ -105,15 +105,15 @@ class DataSettings(LoaderSettings):
     )
     normalization: Normalization = Field(
         default="minmax",
-        description="How actions and states are normalised. `minmax` maps each value's range to [−1, 1], and "
-        "`meanstd` subtracts its mean and divides by its standard deviation.",
+        description="How actions and states are normalised. `minmax` maps each value's range to [−1, 1], "
+        "`quantile` maps its 1st and 99th percentiles there, and `meanstd` subtracts its mean and divides by its "
+        "standard deviation.",
     )
     relative_actions: CommaList[str] = Field(
         default=(),
-        description="The action values that the model learns relative to the state at the start of the chunk: "
-        "`all`, or "
-        "some by name or by position from 0. The policy still returns absolute actions. Use it only for "
-        "values that are absolute targets.",
+        description="The action values that the model learns relative to the state at the start of the chunk: some "
+        "by name or by position from 0, or `all` for all but grippers. `ROBOT:` in front of one applies it to that "
+        "robot alone. They must be absolute targets, and the policy returns them as such.",
     )
     statistics: Text = Field(
         default="training",

@@ -15,7 +15,7 @@ PATCH = 2  # latent cells to a token, along each side
 # An action or state value with a smaller range counts as constant. Stretching it would make sensor noise a signal.
 MIN_RANGE = 1e-4
 
-Normalization = Literal["minmax", "meanstd"]
+Normalization = Literal["minmax", "meanstd", "quantile"]
 
 
 class StoredRecord(Frozen):
@@ -126,23 +126,44 @@ class Inputs(StoredRecord):
         return self.latent_frames, *self.latent_size
 
 
-class Statistics(Frozen):
+class Statistics(StoredRecord):
     """The range, mean and spread of each value of the action or the state, in the robot's own units."""
+
+    OPTIONAL = ("q01", "q99")
 
     min: tuple[float, ...]
     max: tuple[float, ...]
     mean: tuple[float, ...]
     std: tuple[float, ...]  # `meanstd` divides by this. It may have been widened to fit rare values.
+    # The 1st and 99th percentiles, which are measured only for `quantile`.
+    q01: tuple[float, ...] = ()
+    q99: tuple[float, ...] = ()
 
 
-class Scaling(Frozen):
+class RelativeActions(Frozen):
+    """The action values that a model learns as their distance from the state at the start of the chunk."""
+
+    action_values: tuple[NonNegativeInt, ...]  # their positions in the action
+    state_values: tuple[NonNegativeInt, ...]  # for each, the position of the state value that is subtracted
+    absolute: Statistics  # of the whole action, as it was recorded
+
+
+class Scaling(StoredRecord):
     """How a model's actions and states are normalised, and the statistics that are used for it."""
 
+    OPTIONAL = ("relative",)
+
     mode: Normalization
-    action: Statistics
+    action: Statistics  # of what the model learns, so of the relative values where there are some
     state: Statistics
     # Whether training normalises as Fast-WAM's code does, which clamps action targets. So did runs that lack the key.
     as_released: bool = True
+    relative: RelativeActions | None = None
+
+    @property
+    def absolute_action(self) -> Statistics:
+        """The statistics of the actions as they were recorded, and as a policy returns them."""
+        return self.relative.absolute if self.relative else self.action
 
 
 class RobotSpec(Frozen):

@@ -33,9 +33,8 @@ def export_fastwam(
     Returns:
         Text that tells the user which repository runs the model, and with which settings.
     """
-    future = spec.architecture.future
-    if future != "noise":
-        raise UserError(f"neither Fast-WAM nor Simple-WAM has model.future={future}; export a model folder instead")
+    if unknown := _unknown_features(spec):
+        raise UserError(f"neither Fast-WAM nor Simple-WAM has {' or '.join(unknown)}; export a model folder instead")
     if any(not name.endswith(".partial") for name in storage.list_names(out)):
         raise UserError(f"{out} is not empty; give a new or empty folder")
     advice = _how_to_run(spec, storage.absolute(out))  # Their scripts run from another folder.
@@ -46,6 +45,20 @@ def export_fastwam(
         settings = json.dumps(_settings(spec), indent=1, ensure_ascii=False)
         storage.write_bytes(storage.join(out, SETTINGS), settings.encode())
     return advice
+
+
+def _unknown_features(spec: ModelSpec) -> list[str]:
+    """Returns what the model uses and their scripts know nothing of. They would load it, and act wrongly."""
+    inputs = spec.inputs
+    window = inputs.model_dump(include={"horizon", "video_frames", "frame_stride"}, exclude_defaults=True)
+    is_used = {
+        f"model.future={spec.architecture.future}": spec.architecture.future != "noise",
+        "data.relative_actions": spec.scaling.relative is not None,
+        "data.normalization=quantile": spec.scaling.mode == "quantile",
+        "latents padded to the size of another robot's image": inputs.canvas not in (None, inputs.image_size),
+    }
+    features = [feature for feature, used in is_used.items() if used]
+    return features + [f"prepare.{name}={value}" for name, value in window.items()]
 
 
 def _settings(spec: ModelSpec) -> dict[str, Any]:

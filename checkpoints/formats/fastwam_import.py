@@ -115,6 +115,11 @@ def imported_inputs(prepare: PrepareSettings, sizes: dict[str, int], encoders: E
 def imported_scaling(settings: Settings, action: Statistics, state: Statistics) -> Scaling:
     """Returns the normalising of `settings`, with the released statistics of the `action` and the `state`."""
     data = settings.data
+    if data.normalization == "quantile" or data.relative_actions:
+        raise UserError(
+            "wamkit imports checkpoints with absolute actions and `minmax` or `meanstd` normalising only; "
+            "leave out data.relative_actions and data.normalization=quantile"
+        )
     return Scaling(mode=data.normalization, action=action, state=state, as_released=data.protocol == "paper")
 
 

@@ -7,6 +7,8 @@ from wamkit.configs.load import validate
 from wamkit.configs.spec import Statistics
 from wamkit.configs.system import storage
 
+FIGURES = ("min", "max", "mean", "std")
+
 
 def read_statistics(url: str) -> tuple[Statistics, Statistics]:
     """Returns the statistics of the action and of the state, from the file at `url`."""
@@ -16,11 +18,11 @@ def read_statistics(url: str) -> tuple[Statistics, Statistics]:
 
 def _read_part(content: dict, part: str, url: str) -> Statistics:
     try:
-        values = {name: content[part]["default"][f"global_{name}"] for name in Statistics.model_fields}
+        values = {name: content[part]["default"][f"global_{name}"] for name in FIGURES}
     except (KeyError, TypeError):
         raise UserError(f"{url} needs {part}.default.global_min, global_max, global_mean and global_std") from None
     statistics = validate(Statistics, values, f"{url}, {part}")
-    if len({len(row) for _, row in statistics}) > 1:
+    if len({len(row) for row in values.values()}) > 1:
         raise UserError(f"the {part} statistics in {url} differ in length")
     return statistics
 
@@ -29,5 +31,5 @@ def write_statistics(url: str, action: Statistics, state: Statistics) -> None:
     """Writes the statistics of the `action` and the `state` to `url`, as `read_statistics` reads them."""
     content = {}
     for part, statistics in [("action", action), ("state", state)]:
-        content[part] = {"default": {f"global_{name}": row for name, row in statistics}}
+        content[part] = {"default": {f"global_{name}": getattr(statistics, name) for name in FIGURES}}
     storage.write_bytes(url, json.dumps(content, indent=1).encode())

@@ -16,7 +16,7 @@ from wamkit.pipeline.data.pools import count_samples, make_pool, mix_video, weig
 from wamkit.pipeline.data.robots import RobotShards, group_robots, shared_canvas
 from wamkit.pipeline.data.sets import DataVersion, open_sets, preload, version_of
 from wamkit.pipeline.data.splits import Role, assign_roles
-from wamkit.pipeline.data.statistics import choose_scaling, describe_scaling
+from wamkit.pipeline.data.statistics import choose_scalings, describe_scaling
 
 NO_VALUES = {"action_dim": 0, "state_dim": 0, "action_names": (), "state_names": ()}
 
@@ -145,7 +145,7 @@ class TrainingData:
 
     @cached_property
     def _scalings(self) -> list[Scaling]:
-        return [choose_scaling(robot, self._roles_of(robot), self.settings) for robot in self._robots]
+        return choose_scalings([(robot, self._roles_of(robot)) for robot in self._robots], self.settings)
 
     def _roles_of(self, robot: RobotShards) -> list[np.ndarray]:
         return [self._roles[source] for source in robot.sources]

@@ -125,7 +125,7 @@ class BatchLoader:
         is_pad = _stack(windows, "action_is_pad", torch.zeros(inputs.horizon, dtype=torch.bool))
         raw_actions = _stack(windows, "actions", torch.zeros(inputs.horizon, inputs.action_dim))
         raw_state = _stack(windows, "state", torch.zeros(inputs.state_dim))
-        actions = self._normalizer.actions(raw_actions, is_pad, robot)
+        actions = self._normalizer.actions(raw_actions, raw_state, is_pad, robot)
         state = self._normalizer.state(raw_state, robot).masked_fill(~has_state[:, None], 0)
         embeddings = [prompt.tensor() for prompt in pending.prompts]
         text, text_index = pack_text(embeddings, pending.prompt_ids, inputs.text_len)

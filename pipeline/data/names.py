@@ -71,8 +71,8 @@ def is_video_alone(settings: DataSettings, robots: Sequence[RobotShards]) -> boo
 def check_settings(settings: DataSettings, robots: Sequence[RobotShards]) -> None:
     """Refuses the settings that do not suit the `robots` of the model, of which video alone has none."""
     if not robots:
-        for key in ("demos_per_task", "video_share", "statistics"):
-            if getattr(settings, key) not in (None, "training", "all"):
+        for key in ("demos_per_task", "video_share", "statistics", "relative_actions"):
+            if getattr(settings, key) not in (None, (), "training", "all"):
                 raise UserError(f"data.{key} has no effect on a run without actions; set it to its default")
     elif len(robots) > 1 and settings.zero_pad_actions:
         raise UserError(

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wamkit.configs.spec import MIN_RANGE, Normalization, Statistics
+from wamkit.configs.spec import MIN_RANGE, Normalization, RelativeActions, Statistics
 
 LIMIT = 5.0
 FAR = 5.0  # A value may lie this many times its own size outside the data.
@@ -23,7 +23,7 @@ class Normalizer:
 
     Args:
         statistics: Those of the action or the state.
-        mode: `minmax` maps the data's range to [−1, 1], and `meanstd` standardises it.
+        mode: `minmax` maps the data's range to [−1, 1], `quantile` its middle 98%, and `meanstd` standardises it.
         as_released: Whether to normalise as Fast-WAM's training does, which gives nearly constant values no care.
     """
 
@@ -36,6 +36,12 @@ class Normalizer:
         if mode == "minmax":
             self.centre = torch.where(constant, low, (low + high) / 2)
             self.spread = torch.where(constant, 1.0, (high - low) / 2)
+        elif mode == "quantile":
+            q01, q99 = torch.tensor([statistics.q01, statistics.q99], dtype=torch.float64)
+            self.centre = (q01 + q99) / 2
+            # The percentiles of a value that is nearly always the same, such as a rarely closed gripper, coincide.
+            farthest = torch.maximum(high - self.centre, self.centre - low)
+            self.spread = torch.where(constant, 1.0, torch.maximum((q99 - q01) / 2, farthest / LIMIT))
         else:
             self.centre = mean
             self.spread = std + 1e-8
@@ -56,6 +62,20 @@ class Normalizer:
         """Returns which of `values`, in the robot's units, `normalize` would clamp."""
         # This leaves room for rounding, since `widen_std` puts the data's extremes right at the limit.
         return self.normalize(values, torch.inf).abs() > LIMIT + 1e-3
+
+
+def to_relative(actions: Tensor, state: Tensor, relative: RelativeActions | None) -> Tensor:
+    """Returns `actions` [B, K, A] less `state` [B, S] in the `relative` values, all in the robot's units."""
+    return to_absolute(actions, -state, relative) if relative else actions
+
+
+def to_absolute(actions: Tensor, state: Tensor, relative: RelativeActions | None) -> Tensor:
+    """Undoes `to_relative`, and takes the same arguments."""
+    if relative is None:
+        return actions
+    shifted = actions.clone()
+    shifted[..., list(relative.action_values)] += state[:, None, list(relative.state_values)]
+    return shifted
 
 
 def is_constant(statistics: Statistics) -> np.ndarray:

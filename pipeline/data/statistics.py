@@ -1,47 +1,70 @@
 """The statistics that a new run normalises with: measured on its episodes, or read and checked against them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 
 import numpy as np
 import torch
 
-from wamkit.checkpoints.folder import read_model
-from wamkit.checkpoints.formats.fastwam_statistics import read_statistics
 from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError, format_list
-from wamkit.configs.spec import MIN_RANGE, Inputs, Scaling, Statistics
-from wamkit.configs.system import storage
-from wamkit.configs.system.hub import hub_name
+from wamkit.configs.spec import Inputs, RelativeActions, Scaling, Statistics
 from wamkit.data_prep.shards import ShardSet, moments
-from wamkit.pipeline.data.normalization import LIMIT, Normalizer, OutlierDetector, is_constant, value_label, widen_std
+from wamkit.pipeline.data.given_statistics import read_scaling, require_fit, require_same_pairs
+from wamkit.pipeline.data.normalization import LIMIT, Normalizer, is_constant, to_relative, value_label, widen_std
 from wamkit.pipeline.data.paper_protocol import released_moments
+from wamkit.pipeline.data.relative import Pairs, choose_pairs, relative_statistics, require_known, require_targets
 from wamkit.pipeline.data.splits import Role
+from wamkit.pipeline.data.window_sample import WindowSample, sample_size, sample_windows
 
 # Training reads each part from the episodes that have these roles.
 TRAINED_ROLES = {"action": [Role.DEMO], "state": [Role.DEMO, Role.VIDEO]}
 Roles = Sequence[np.ndarray]  # for each source, the role of each episode
+Masks = Sequence[np.ndarray]  # for each source, which episodes count
 
 
-def choose_scaling(shards: ShardSet, roles: Roles, settings: DataSettings) -> Scaling:
-    """Returns how a run with those episode `roles` normalises actions and states, as the `data` settings ask."""
-    if settings.statistics in ("training", "all"):
-        statistics = {part: _measure(shards, roles, part, settings) for part in TRAINED_ROLES}
-    else:
-        statistics = _read_statistics_of(settings.statistics, shards.manifest.inputs)
-        for part, stored in statistics.items():
-            measured = _merge(shards, _episode_masks(roles, TRAINED_ROLES[part]), part)
-            _require_fit(settings.statistics, part, stored, measured, _names(shards.manifest.inputs, part))
-    return Scaling(mode=settings.normalization, as_released=settings.protocol == "paper", **statistics)
+def choose_scalings(robots: Sequence[tuple[ShardSet, Roles]], settings: DataSettings) -> list[Scaling]:
+    """Returns how a new run normalises each robot's actions and states.
+
+    Args:
+        robots: The shards of each robot, with the roles of their episodes.
+        settings: The `data` settings.
+
+    Raises:
+        UserError: The settings contradict each other, or do not suit a robot's data.
+    """
+    if settings.protocol == "paper" and (settings.relative_actions or settings.normalization == "quantile"):
+        raise UserError(
+            "data.protocol=paper normalises as Simple-WAM's code does, which has neither data.relative_actions nor "
+            "data.normalization=quantile; give data.protocol=default"
+        )
+    require_known(settings.relative_actions, {shards.manifest.robot: shards.manifest.inputs for shards, _ in robots})
+    choose = _measure if settings.statistics in ("training", "all") else _read_given
+    scalings = [choose(shards, roles, settings, len(robots)) for shards, roles in robots]
+    if settings.relative_actions and not any(scaling.relative for scaling in scalings):
+        raise UserError("data.relative_actions names only values that are constant in the demos; leave it out")
+    relative = {position for scaling in scalings if scaling.relative for position in scaling.relative.action_values}
+    if both := sorted(relative.intersection(settings.zero_pad_actions)):
+        raise UserError(
+            f"data.zero_pad_actions takes action[{both[0]}] for a change, and data.relative_actions for an absolute "
+            "target; leave it out of one"
+        )
+    return scalings
 
 
 def describe_scaling(shards: ShardSet, roles: Roles, scaling: Scaling) -> Iterator[str]:
-    """Yields a line that names the constant values, and one that names the values which training clamps."""
+    """Yields lines that name the relative values, the constant ones, and those which training clamps."""
+    inputs = shards.manifest.inputs
+    if scaling.relative:
+        positions = scaling.relative.action_values
+        labels = [value_label("action", inputs.action_names, position) for position in range(inputs.action_dim)]
+        yield f"relative to the state: {', '.join(labels[position] for position in positions)}"
+        if absolute := [label for position, label in enumerate(labels) if position not in positions]:
+            yield f"absolute: {', '.join(absolute)}"
     constant = []
     clamped = []
     for part in TRAINED_ROLES:
         statistics = getattr(scaling, part)
-        names = _names(shards.manifest.inputs, part)
+        names = _names(inputs, part)
         constant += [value_label(part, names, index) for index in np.flatnonzero(is_constant(statistics)).tolist()]
         if statistics.min and (part == "state" or scaling.as_released):
             for index, count in enumerate(_clamped_episodes(shards, roles, part, scaling)):
@@ -78,59 +101,93 @@ def _episode_masks(roles: Roles, used: Sequence[Role]) -> list[np.ndarray]:
     return [np.isin(source_roles, used) for source_roles in roles]
 
 
-def _merge(shards: ShardSet, chosen: Sequence[np.ndarray], part: str) -> Statistics:
+def _merge(shards: ShardSet, chosen: Masks, part: str) -> Statistics:
     rows = [index.episodes[part][mask] for index, mask in zip(shards.indexes, chosen, strict=True)]
     return moments.statistics(rows, _size(shards.manifest.inputs, part))
 
 
-def _measure(shards: ShardSet, roles: Roles, part: str, settings: DataSettings) -> Statistics:
-    chosen = _episode_masks(roles, list(Role) if settings.statistics == "all" else TRAINED_ROLES[part])
-    statistics = _merge(shards, chosen, part)
-    if settings.normalization == "minmax" or not statistics.min:
+def _measure(shards: ShardSet, roles: Roles, settings: DataSettings, robots: int) -> Scaling:
+    takes_all = settings.statistics == "all"
+    with_action = _episode_masks(roles, list(Role) if takes_all else TRAINED_ROLES["action"])
+    with_state = _episode_masks(roles, list(Role) if takes_all else TRAINED_ROLES["state"])
+    action = _merge(shards, with_action, "action")
+    state = _merge(shards, with_state, "state")
+    pairs = _pairs(shards, roles, settings, action)
+    relative = None
+    if pairs or settings.normalization == "quantile":
+        sample = _sample(shards, with_action, settings, robots)
+        targets = sample.actions
+    if pairs:
+        require_targets(pairs, sample, shards.manifest.robot, shards.manifest.inputs)
+        relative = RelativeActions(action_values=tuple(pairs), state_values=tuple(pairs.values()), absolute=action)
+        targets = to_relative(torch.from_numpy(sample.actions), torch.from_numpy(sample.states), relative).numpy()
+        action = relative_statistics(relative, targets, _episodes_with_both(shards, with_action))
+    if settings.normalization == "quantile":
+        if not all(map(np.array_equal, with_action, with_state)):
+            sample = _sample(shards, with_state, settings, robots)
+        action = _with_percentiles(action, targets)
+        state = _with_percentiles(state, sample.states)
+    elif settings.normalization == "meanstd":
+        action = _with_spread(action, shards, with_action, "action", settings)
+        state = _with_spread(state, shards, with_state, "state", settings)
+    as_released = settings.protocol == "paper"
+    return Scaling(mode=settings.normalization, action=action, state=state, as_released=as_released, relative=relative)
+
+
+def _read_given(shards: ShardSet, roles: Roles, settings: DataSettings, robots: int) -> Scaling:
+    inputs = shards.manifest.inputs
+    scaling = read_scaling(settings, shards.manifest.robot, inputs)
+    chosen = {part: _episode_masks(roles, used) for part, used in TRAINED_ROLES.items()}
+    for part, stored in [("action", scaling.absolute_action), ("state", scaling.state)]:
+        require_fit(settings.statistics, part, stored, _merge(shards, chosen[part], part), _names(inputs, part))
+    pairs = _pairs(shards, roles, settings, scaling.absolute_action)
+    require_same_pairs(settings.statistics, scaling, pairs)
+    if pairs:
+        require_targets(pairs, _sample(shards, chosen["action"], settings, robots), shards.manifest.robot, inputs)
+    return scaling
+
+
+def _pairs(shards: ShardSet, roles: Roles, settings: DataSettings, action: Statistics) -> Pairs:
+    """Returns the robot's relative values, given the statistics of its absolute `action`."""
+    asked = choose_pairs(settings.relative_actions, shards.manifest.robot, shards.manifest.inputs)
+    # A constant is held exactly in acting. If it were relative, it would drift with the state.
+    pairs = {position: other for position, other in asked.items() if not is_constant(action)[position]}
+    for index, mask in zip(shards.indexes, _episode_masks(roles, [Role.DEMO, Role.VALIDATION]), strict=True):
+        if pairs and mask.any() and not index.source.state_dim:
+            raise UserError(
+                f"data.relative_actions needs a state, and the demos of {index.source.name} have none; "
+                "prepare them with prepare.state, or list them in data.video_only"
+            )
+    return pairs
+
+
+def _episodes_with_both(shards: ShardSet, chosen: Masks) -> np.ndarray:
+    """Returns the moments of the `chosen` episodes that have both actions and a state."""
+    tables = [
+        index.episodes[["action", "state"]][mask]
+        for index, mask in zip(shards.indexes, chosen, strict=True)
+        if index.source.action_dim and index.source.state_dim
+    ]
+    return np.concatenate(tables)
+
+
+def _with_spread(
+    statistics: Statistics, shards: ShardSet, chosen: Masks, part: str, settings: DataSettings
+) -> Statistics:
+    """Returns `statistics` with the mean and the spread that `meanstd` is to use."""
+    if not statistics.min:
         return statistics
     if settings.protocol != "paper":
         return widen_std(statistics)
-    # The paper's weighting reads windows, so the shards are opened again with the loader's settings.
-    loader_shards = ShardSet(shards.url, shards.manifest.version, settings)
-    with closing(loader_shards.fetcher):
-        return statistics.model_copy(update=released_moments(loader_shards, chosen, part, settings.concurrency))
+    return statistics.model_copy(update=released_moments(shards, chosen, part, settings.concurrency))
 
 
-def _read_statistics_of(origin: str, inputs: Inputs) -> dict[str, Statistics]:
-    """Returns the action's and the state's statistics from `origin`, which is a model or a released statistics file."""
-    is_on_hub = hub_name(origin) and not origin.endswith(".json")
-    if is_on_hub or storage.list_names(origin):
-        spec = read_model(origin).spec
-        action, state = spec.scaling.action, spec.scaling.state
-        for part in TRAINED_ROLES:
-            stored_names, shard_names = _names(spec.inputs, part), _names(inputs, part)
-            if stored_names != shard_names and sorted(stored_names) == sorted(shard_names):
-                raise UserError(
-                    f"{origin} has the {part} values in another order ({format_list(stored_names)}) than the shards"
-                )
-    elif storage.exists(origin):
-        action, state = read_statistics(origin)
-    else:
-        raise UserError(f"data.statistics={origin} is neither `training`, `all` nor a file or model folder")
-    if (len(action.min), len(state.min)) != (inputs.action_dim, inputs.state_dim):
-        raise UserError(
-            f"{origin} is for {len(action.min)} action and {len(state.min)} state values, "
-            f"but the shards have {inputs.action_dim} and {inputs.state_dim}"
-        )
-    return {"action": action, "state": state}
+def _sample(shards: ShardSet, chosen: Masks, settings: DataSettings, robots: int) -> WindowSample:
+    return sample_windows(shards, chosen, sample_size(robots), settings.concurrency)
 
 
-def _require_fit(origin: str, part: str, stored: Statistics, measured: Statistics, names: Sequence[str]) -> None:
-    """Raises a UserError if the `measured` range of a value does not fit its `stored` statistics."""
-    find_outliers = OutlierDetector(stored)
-    wrong = find_outliers(np.array(measured.min)) | find_outliers(np.array(measured.max))
-    # The model could neither read nor command a value that moves in the data, but is constant in the statistics.
-    span = np.maximum(measured.max, stored.max) - np.minimum(measured.min, stored.min)
-    wrong |= is_constant(stored) & (span >= MIN_RANGE if part == "action" else ~is_constant(measured))
-    lines = [
-        f"{value_label(part, names, i)} is {measured.min[i]:.4g} to {measured.max[i]:.4g} in the shards "
-        f"and {stored.min[i]:.4g} to {stored.max[i]:.4g} there"
-        for i in np.flatnonzero(wrong).tolist()
-    ]
-    if lines:
-        raise UserError(f"data.statistics={origin} does not fit: {format_list(lines, 3)}; use data.statistics=training")
+def _with_percentiles(statistics: Statistics, values: np.ndarray) -> Statistics:
+    """Returns `statistics` with the percentiles of the sampled `values` [..., size], leaving out rows of NaN."""
+    rows = values[~np.isnan(values).any(-1)]
+    q01, q99 = np.percentile(rows, [1, 99], axis=0).tolist() if rows.size else (statistics.min, statistics.max)
+    return statistics.model_copy(update={"q01": tuple(q01), "q99": tuple(q99)})

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from wamkit.configs.spec import ModelSpec
-from wamkit.pipeline.data.normalization import LIMIT, Normalizer
+from wamkit.pipeline.data.normalization import LIMIT, Normalizer, to_relative
 
 
 class BatchNormalizer:
@@ -22,6 +22,7 @@ class BatchNormalizer:
         scalings = [robot.scaling for robot in robots]
         self._action = [Normalizer(each.action, each.mode, each.as_released) for each in scalings]
         self._state = [Normalizer(each.state, each.mode, each.as_released) for each in scalings]
+        self._relative = {number: each.relative for number, each in enumerate(scalings) if each.relative}
         self._action_limit = LIMIT if scalings[0].as_released else torch.inf
         positions = torch.arange(spec.inputs.action_dim)
         self._pads_with_zero = torch.isin(positions, torch.tensor(zero_pad_actions, dtype=torch.int64))
@@ -31,9 +32,12 @@ class BatchNormalizer:
         """Returns which action values [B, A] the `robot` [B] of each sample has."""
         return self._value_masks[robot]
 
-    def actions(self, actions: Tensor, is_pad: Tensor, robot: Tensor) -> Tensor:
-        """Returns the raw `actions` [B, K, A] normalised. `is_pad` [B, K] is true past the episode's end."""
+    def actions(self, actions: Tensor, state: Tensor, is_pad: Tensor, robot: Tensor) -> Tensor:
+        """Returns the raw `actions` [B, K, A] normalised, given the raw `state` [B, S] and the padding [B, K]."""
         actions = actions.masked_fill(is_pad[..., None] & self._pads_with_zero, 0)
+        for number in self._relative.keys() & robot.tolist():
+            rows = robot == number
+            actions[rows] = to_relative(actions[rows], state[rows], self._relative[number])
         actions = _normalize(self._action, actions, robot, self._action_limit)
         # Padding is no target, but the model reads it, and a value of 0 may lie far outside the data.
         return torch.where(is_pad[..., None], actions.clamp(-LIMIT, LIMIT), actions)

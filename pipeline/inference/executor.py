@@ -75,7 +75,8 @@ class ChunkExecutor:
             return
         inputs = self._spec.inputs
         image = torch.zeros(3, *inputs.image_size, dtype=torch.uint8)
-        blank = PreparedObservation(image, torch.zeros(inputs.state_dim), instruction="", seed=0)
+        state = torch.zeros(inputs.state_dim)
+        blank = PreparedObservation(image, state, instruction="", seed=0, raw_state=state)
         architecture = self._spec.architecture.model_dump()
         cache_key = [architecture, inputs.latent_size, inputs.text_len, *self._kernels, max_batch]
         # The limit belongs to a thread, and past its default the larger batches would run uncompiled.
@@ -108,7 +109,7 @@ class ChunkExecutor:
 
     def collate(self, batch: Sequence[PreparedObservation], imagine: bool = False) -> PolicyInputs:
         """Stacks `batch` and draws its noise. With `imagine`, the future gets noise even if acting does not read it."""
-        images, states, _, seeds = zip(*batch, strict=True)
+        images, states, _, seeds, _ = zip(*batch, strict=True)
         frames = torch.stack(images)[:, :, None]
         if self.sampler.video is None:
             frames = self._video.encode(frames)

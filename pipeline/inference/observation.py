@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -38,6 +39,7 @@ class PreparedObservation(NamedTuple):
     state: Tensor  # [S], normalised
     instruction: str
     seed: int | None
+    raw_state: Tensor  # [S], in the robot's units and never clamped, since relative actions are added to it
 
 
 def blank_observation(spec: ModelSpec, instruction: str) -> Observation:
@@ -72,7 +74,8 @@ def prepare_observation(
         for camera, frame in frames.items():
             refuse_padding(camera, frame)
     image = tile_images(frames, inputs.tiles)
-    return PreparedObservation(image, normalize_state(_checked_state(state, inputs.state_dim)), instruction, seed)
+    values = _checked_state(state, inputs.state_dim)
+    return PreparedObservation(image, normalize_state(values), instruction, seed, torch.from_numpy(values))
 
 
 def _checked_frame(camera: str, image: ArrayLike) -> np.ndarray:

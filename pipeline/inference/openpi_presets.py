@@ -29,7 +29,7 @@ class LiberoPreset(ServePreset):
     def __init__(self, spec: ModelSpec, settings: ServeSettings) -> None:
         super().__init__(spec, settings)
         # The paper's data has 1 for open and 0 for closed. Data that reaches −1 has the simulator's own values.
-        self._converts_gripper = spec.scaling.action.min[-1] > -0.5
+        self._converts_gripper = spec.scaling.absolute_action.min[-1] > -0.5
         self._camera_keys = [f"observation/{camera}" for camera in settings.cameras or self.cameras]
 
     @override

@@ -12,7 +12,7 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.spec import ModelSpec
 from wamkit.configs.train import AttentionBackend
 from wamkit.data_prep.encoders.base import TextEncoder, VideoEncoder
-from wamkit.pipeline.data.normalization import Normalizer
+from wamkit.pipeline.data.normalization import Normalizer, to_absolute
 from wamkit.pipeline.inference.executor import ChunkExecutor
 from wamkit.pipeline.inference.guards import StateNormalizer, require_finite
 from wamkit.pipeline.inference.loading import load_parts
@@ -56,6 +56,8 @@ class Policy:
         attention: AttentionBackend = "auto",
         allow_padding: bool = False,
     ) -> None:
+        if spec.robots or not spec.inputs.action_dim:
+            raise UserError("a policy needs the model of one robot, with actions; load it with Policy.from_pretrained")
         self.spec = spec
         self.model = model.requires_grad_(False)
         self.video = video
@@ -173,8 +175,9 @@ class Policy:
         Returns:
             The actions of `act`, and the tiled cameras at the window's frames as uint8 [frames, height, width, 3].
         """
-        actions, video = self.executor.imagine(self.prepare(Observation(images, state, instruction, seed)))
-        return require_finite(self._to_robot_units(actions))[0], video.numpy()
+        request = self.prepare(Observation(images, state, instruction, seed))
+        actions, video = self.executor.imagine(request)
+        return require_finite(self._to_robot_units(actions, [request]))[0], video.numpy()
 
     def is_cached(self, instruction: object) -> bool:
         """Returns whether `prepare` can handle `instruction` without the text encoder, which may take seconds."""
@@ -204,16 +207,18 @@ class Policy:
             return np.empty((0, self.spec.inputs.horizon, self.spec.inputs.action_dim), np.float32)
         if not self.executor.is_warm:
             self.warm_up(min(len(requests), FIRST_BATCH))
-        return self._to_robot_units(self.executor.run(requests))
+        return self._to_robot_units(self.executor.run(requests), requests)
 
     def noise(self, seed: int | None, future: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the future video's and the actions' noise for `seed`. It depends on neither batch nor device."""
         return draw_noise(seed, self.spec.inputs, future)
 
-    def _to_robot_units(self, normalized: torch.Tensor) -> np.ndarray:
-        actions = self._action_normalizer.unnormalize(normalized).numpy()
+    def _to_robot_units(self, normalized: torch.Tensor, requests: Sequence[PreparedObservation]) -> np.ndarray:
+        states = torch.stack([request.raw_state for request in requests])
+        learned = self._action_normalizer.unnormalize(normalized)
+        actions = to_absolute(learned, states, self.spec.scaling.relative).numpy()
         if not self.clip:
             return actions
-        seen = self.spec.scaling.action
+        seen = self.spec.scaling.absolute_action
         # An infinity is a fault to report, so it is not clipped into range.
         return np.where(np.isfinite(actions), actions.clip(seen.min, seen.max), actions).astype(np.float32)

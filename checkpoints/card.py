@@ -11,9 +11,10 @@ import numpy as np
 
 from wamkit.checkpoints.folder import CARD, PLOT, ModelConfig
 from wamkit.configs.errors import UserError
+from wamkit.configs.spec import Inputs, ModelSpec
 
 # A folder knows neither where it is nor its name on the Hub. `wam publish` puts the name here.
-THIS_FOLDER = 'from_pretrained(".")  # in this folder'
+THIS_FOLDER = re.compile(rb'from_pretrained\("\."(.*)\)  # in this folder')
 LICENCE = "apache-2.0"  # Wan2.2's
 PLOT_POINTS = 400
 PARADIGMS = {
@@ -26,7 +27,8 @@ PARADIGMS = {
 def card_files(config: ModelConfig, metrics: Sequence[dict[str, Any]] = ()) -> dict[str, bytes]:
     """Returns the card's files by name. The lines of a run's `metrics` give it a plot of the loss."""
     steps = [row for row in metrics if row.get("loss") is not None]
-    sections = [_header(config), _usage(config), _inputs_and_outputs(config), _training(config)]
+    usage = _usage(config.spec) if config.spec.inputs.action_dim else _base_usage()
+    sections = [_header(config), usage, _inputs_and_outputs(config.spec), _training(config)]
     plots = {}
     if steps:
         sections.append(f"![The losses by step]({PLOT})")
@@ -45,7 +47,7 @@ def card_for_hub(card: bytes, repo: str, revision: str | None, config: ModelConf
         results: The content of evaluations' results files, by URL. Each becomes a row of a table.
     """
     name = ", ".join(json.dumps(word) for word in (repo, revision) if word)
-    card = card.replace(THIS_FOLDER.encode(), f"from_pretrained({name})".encode())
+    card = THIS_FOLDER.sub(lambda match: b"from_pretrained(%b%b)" % (name.encode(), match[1]), card)
     if not results:
         return card
     rows = [_result_row(url, result, config) for url, result in results.items()]
@@ -78,6 +80,12 @@ def _escape(value: object) -> str:
 def _header(config: ModelConfig) -> str:
     base = f"base_model: {config.origin.base_model}\n" if config.origin.base_model else ""
     paradigm = config.spec.architecture.paradigm
+    size = f"{config.parameters:,} parameters in {config.precision}"
+    summary = f"A robot policy of {size}, of the `{paradigm}` paradigm.\n{PARADIGMS[paradigm]}"
+    if config.spec.robots:
+        summary += f"\nIt was trained on {len(config.spec.robots)} robots, and acts as one of them at a time."
+    if not config.spec.inputs.action_dim:
+        summary = f"A video expert of {size}. It was trained on video alone, and gives no actions."
     return f"""---
 library_name: wamkit
 pipeline_tag: robotics
@@ -89,12 +97,22 @@ license: {LICENCE}
 
 # World action model
 
-A robot policy of {config.parameters:,} parameters in {config.precision}, of the `{paradigm}` paradigm.
-{PARADIGMS[paradigm]}"""
+{summary}"""
 
 
-def _usage(config: ModelConfig) -> str:
-    inputs = config.spec.inputs
+def _base_usage() -> str:
+    return """## Use
+
+Train a policy from it on your own demos, with this model's folder or Hub name as `MODEL`:
+
+```sh
+wam run DEMOS --config simple-wam model.init=MODEL run.dir=runs/policy
+```"""
+
+
+def _usage(spec: ModelSpec) -> str:
+    inputs = spec.of_robot(0).inputs
+    robot = f", robot={json.dumps(spec.robots[0].name, ensure_ascii=False)}" if spec.robots else ""
     images = ""
     for tile in inputs.tiles:
         camera = json.dumps(tile.camera, ensure_ascii=False)
@@ -106,7 +124,7 @@ def _usage(config: ModelConfig) -> str:
 import numpy as np
 from wamkit.pipeline import Policy
 
-policy = Policy.{THIS_FOLDER}
+policy = Policy.from_pretrained("."{robot})  # in this folder
 actions = policy.act(
     images={{
 {images}    }},
@@ -119,23 +137,31 @@ print(actions.shape)
 `wam serve` offers it to openpi's robot clients. Check it with `wam replay` before a robot moves."""
 
 
-def _inputs_and_outputs(config: ModelConfig) -> str:
-    inputs = config.spec.inputs
-    architecture = config.spec.architecture
+def _inputs_and_outputs(spec: ModelSpec) -> str:
+    architecture = spec.architecture
+    shifts = f"{architecture.video_shift:g} (video) and {architecture.action_shift:g} (actions)"
+    rows = [] if spec.robots else _robot_rows(spec.inputs)
+    rows.append(("Encoders", spec.inputs.encoders.name))
+    rows.append(("Sampling", f"{architecture.action_steps} steps; shifts {shifts}"))
+    sections = ["## Inputs and outputs", _table(["Name", "Form"], rows)]
+    for robot in spec.robots:
+        sections += [f"### Robot {_escape(robot.name)}", _table(["Name", "Form"], _robot_rows(robot.inputs))]
+    return "\n\n".join(sections)
+
+
+def _robot_rows(inputs: Inputs) -> list[tuple[str, str]]:
     units = "in the robot's own units"
+    actions = f"{inputs.horizon} steps at {inputs.fps:g} Hz, each of {inputs.action_dim} values {units}"
     rows = [(tile.camera, f"RGB, uint8, of any size; resized to {tile.height}×{tile.width}") for tile in inputs.tiles]
     rows.append(("State", f"{inputs.state_dim} values, {units}" if inputs.state_dim else "none"))
     rows.append(("Prompt", inputs.prompt))
-    rows.append(("Actions", f"{inputs.horizon} steps at {inputs.fps:g} Hz, each of {inputs.action_dim} values {units}"))
+    rows.append(("Actions", actions if inputs.action_dim else "none"))
     rows.append(("Imagined video", f"{inputs.video_frames} frames at a stride of {inputs.frame_stride}"))
     if inputs.action_names:
         rows.append(("Action values", ", ".join(inputs.action_names)))
     if inputs.state_names:
         rows.append(("State values", ", ".join(inputs.state_names)))
-    rows.append(("Encoders", inputs.encoders.name))
-    shifts = f"{architecture.video_shift:g} (video) and {architecture.action_shift:g} (actions)"
-    rows.append(("Sampling", f"{architecture.action_steps} steps; shifts {shifts}"))
-    return "## Inputs and outputs\n\n" + _table(["Name", "Form"], rows)
+    return rows
 
 
 def _training(config: ModelConfig) -> str:
@@ -152,7 +178,8 @@ def _plot(steps: Sequence[dict[str, Any]]) -> bytes:
     from matplotlib.figure import Figure
 
     curves = {"video": "loss_video", "actions": "loss_action"}
-    if not all(key in steps[0] for key in curves.values()):  # Another objective may log other losses.
+    # A run on video alone has no loss of actions, and another objective may log other losses.
+    if not all(steps[0].get(key) is not None for key in curves.values()):
         curves = {"total": "loss"}
     values = np.array([[row[key] for key in ("step", *curves.values())] for row in steps], float)
     means = np.array([part.mean(0) for part in np.array_split(values, min(len(values), PLOT_POINTS))])

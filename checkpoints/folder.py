@@ -195,7 +195,7 @@ def describe_model(url: str) -> dict[str, Any]:
         "kind": "model",
         "paradigm": spec.architecture.paradigm,
         **({"robots": robots} if robots else _describe_robot(spec.inputs, spec.scaling)),
-        **{name: getattr(spec.inputs, name) for name in ("horizon", "video_frames", "frame_stride")},
+        **spec.inputs.window,
         "encoders": spec.inputs.encoders.name,
         **config.model_dump(include={"parameters", "precision", "weights_hash"}),
         "origin": config.origin.kind,

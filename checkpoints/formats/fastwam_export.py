@@ -50,15 +50,13 @@ def export_fastwam(
 def _unknown_features(spec: ModelSpec) -> list[str]:
     """Returns what the model uses and their scripts know nothing of. They would load it, and act wrongly."""
     inputs = spec.inputs
-    window = inputs.model_dump(include={"horizon", "video_frames", "frame_stride"}, exclude_defaults=True)
     is_used = {
         f"model.future={spec.architecture.future}": spec.architecture.future != "noise",
         "data.relative_actions": spec.scaling.relative is not None,
         "data.normalization=quantile": spec.scaling.mode == "quantile",
         "latents padded to the size of another robot's image": inputs.canvas not in (None, inputs.image_size),
     }
-    features = [feature for feature, used in is_used.items() if used]
-    return features + [f"prepare.{name}={value}" for name, value in window.items()]
+    return [feature for feature, used in is_used.items() if used]
 
 
 def _settings(spec: ModelSpec) -> dict[str, Any]:

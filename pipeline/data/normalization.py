@@ -5,11 +5,13 @@
 - A state outside the data is clamped to ±LIMIT, and one far outside it is refused.
 """
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from wamkit.configs.spec import MIN_RANGE, Normalization, RelativeActions, Statistics
 
@@ -62,6 +64,29 @@ class Normalizer:
         """Returns which of `values`, in the robot's units, `normalize` would clamp."""
         # This leaves room for rounding, since `widen_std` puts the data's extremes right at the limit.
         return self.normalize(values, torch.inf).abs() > LIMIT + 1e-3
+
+
+class StackedNormalizers:
+    """The `normalizers` of several robots as tables, so that a batch takes one pass however many robots it has.
+
+    Each is padded to `size` values, and leaves the padding as it is.
+    """
+
+    # What `Normalizer.normalize` reads, with the padding of each.
+    _PADDING = (("centre", 0), ("spread", 1), ("_always_zero", False))
+
+    def __init__(self, normalizers: Sequence[Normalizer], size: int) -> None:
+        self._first = normalizers[0]
+        self._tables = {}
+        for name, padding in self._PADDING:
+            rows = [getattr(normalizer, name) for normalizer in normalizers]
+            self._tables[name] = torch.stack([functional.pad(row, (0, size - len(row)), value=padding) for row in rows])
+
+    def normalize(self, values: Tensor, robot: Tensor, limit: float = LIMIT) -> Tensor:
+        """Returns `values` [..., size] as each one's `robot` [...] normalises them."""
+        gathered = copy.copy(self._first)
+        vars(gathered).update({name: table[robot] for name, table in self._tables.items()})
+        return gathered.normalize(values, limit)
 
 
 def to_relative(actions: Tensor, state: Tensor, relative: RelativeActions | None) -> Tensor:

@@ -37,6 +37,8 @@ def open_sets(settings: LoaderSettings, version: DataVersion | None = None) -> l
     urls = [storage.absolute(url) for url in settings.shard_urls]
     if not urls:
         raise UserError("give data.shards=URL, the output of `wam prepare`")
+    if "," in urls[0] and not storage.exists(urls[0]):
+        raise UserError(f"there are no shards at {urls[0]}; to give several, write a list: 'data.shards=[a, b]'")
     if settings.cache_gb and all(map(storage.is_local, urls)):
         raise UserError(f"data.cache_gb is for remote shards, and {urls[0]} is read in place; leave it out")
     reading = settings.model_copy(update={"cache_gb": 0})  # Only the loader reads enough to need the cache.

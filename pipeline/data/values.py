@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from wamkit.configs.spec import ModelSpec
-from wamkit.pipeline.data.normalization import LIMIT, Normalizer, to_relative
+from wamkit.pipeline.data.normalization import LIMIT, Normalizer, StackedNormalizers, to_relative
 
 
 class BatchNormalizer:
@@ -20,11 +20,18 @@ class BatchNormalizer:
     def __init__(self, spec: ModelSpec, zero_pad_actions: Sequence[int]) -> None:
         robots = spec.robots or (spec,)
         scalings = [robot.scaling for robot in robots]
-        self._action = [Normalizer(each.action, each.mode, each.as_released) for each in scalings]
-        self._state = [Normalizer(each.state, each.mode, each.as_released) for each in scalings]
-        self._relative = {number: each.relative for number, each in enumerate(scalings) if each.relative}
+        action_dim = spec.inputs.action_dim
+        state_dim = spec.inputs.state_dim
+        actions = [Normalizer(each.action, each.mode, each.as_released) for each in scalings]
+        states = [Normalizer(each.state, each.mode, each.as_released) for each in scalings]
+        self._action = StackedNormalizers(actions, action_dim)
+        self._state = StackedNormalizers(states, state_dim)
+        # Making actions relative is linear in the state, so each robot's is a matrix [S, A] of 0 and -1.
+        zeros = torch.zeros(state_dim, 1, action_dim)
+        self._shifts = torch.stack([to_relative(zeros, torch.eye(state_dim), each.relative)[:, 0] for each in scalings])
+        self._has_relative = any(each.relative for each in scalings)
         self._action_limit = LIMIT if scalings[0].as_released else torch.inf
-        positions = torch.arange(spec.inputs.action_dim)
+        positions = torch.arange(action_dim)
         self._pads_with_zero = torch.isin(positions, torch.tensor(zero_pad_actions, dtype=torch.int64))
         self._value_masks = positions < torch.tensor([robot.inputs.action_dim for robot in robots])[:, None]
 
@@ -35,22 +42,12 @@ class BatchNormalizer:
     def actions(self, actions: Tensor, state: Tensor, is_pad: Tensor, robot: Tensor) -> Tensor:
         """Returns the raw `actions` [B, K, A] normalised, given the raw `state` [B, S] and the padding [B, K]."""
         actions = actions.masked_fill(is_pad[..., None] & self._pads_with_zero, 0)
-        for number in self._relative.keys() & robot.tolist():
-            rows = robot == number
-            actions[rows] = to_relative(actions[rows], state[rows], self._relative[number])
-        actions = _normalize(self._action, actions, robot, self._action_limit)
+        if self._has_relative:
+            actions = actions + (state[..., None] * self._shifts[robot]).sum(1, keepdim=True)
+        actions = self._action.normalize(actions, robot[:, None], self._action_limit)
         # Padding is no target, but the model reads it, and a value of 0 may lie far outside the data.
         return torch.where(is_pad[..., None], actions.clamp(-LIMIT, LIMIT), actions)
 
     def state(self, state: Tensor, robot: Tensor) -> Tensor:
         """Returns the raw `state` [B, S] normalised."""
-        return _normalize(self._state, state, robot, LIMIT)
-
-
-def _normalize(normalizers: list[Normalizer], values: Tensor, robot: Tensor, limit: float) -> Tensor:
-    result = torch.zeros_like(values)
-    for number in set(robot.tolist()):
-        rows = robot == number
-        size = len(normalizers[number].centre)
-        result[rows, ..., :size] = normalizers[number].normalize(values[rows, ..., :size], limit)
-    return result
+        return self._state.normalize(state, robot)

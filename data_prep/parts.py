@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +39,18 @@ class SourcePlan:
     stamps: list[str]  # of the files that each part reads
     problems: list[str]
     profiles: dict[str, Profile]  # of its action and its state
+    replaces: shards.StoredSource | None = None  # the stored version of a source that has changed
+
+    def replacing(self, stored: shards.StoredSource) -> "SourcePlan":
+        """Returns this plan as that of the next version of the source `stored`."""
+        old = stored.source
+        details = self.source.details | {"replaces": [*old.earlier_keys, old.key]}
+        if "robot" in old.details:
+            details["robot"] = old.details["robot"]
+        # A new key keeps its files apart from those of every earlier version, even one with the same layout.
+        fingerprint = digest([self.source.fingerprint, old.key])
+        source = self.source.model_copy(update={"fingerprint": fingerprint, "details": details})
+        return replace(self, source=source, replaces=stored)
 
     @cached_property
     def _instruction_numbers(self) -> dict[str, int]:
@@ -102,6 +114,9 @@ def plan_source(
     }
     if settings.robot:
         details["robot"] = settings.robot
+    shared_files = _shared_stamp(reader, stamps, episodes)
+    if not reader.has_own_hash:
+        details["shared_files"] = shared_files  # on which the frames may depend in ways that this hash cannot see
     source = shards.Source(
         name=dataset.name,
         fingerprint=_fingerprint(reader, reading, parts),
@@ -113,7 +128,7 @@ def plan_source(
         details=details,
     )
     problems = [f"{episode.name}: {episode.problem}" for episode in episodes if episode.problem]
-    part_stamps = _part_stamps(reader, stamps, episodes, parts)
+    part_stamps = _part_stamps(shared_files, stamps, parts)
     return SourcePlan(source, dataset.url, reader, cameras, parts, part_stamps, problems, profiles)
 
 
@@ -137,13 +152,14 @@ def _fingerprint(reader: SourceReader, reading: dict[str, Any], parts: list[list
     return digest([reading, _hash(layout), _hash(reader.instructions), *sorted(reader.orders.items())])
 
 
-def _part_stamps(
-    reader: SourceReader, stamps: dict[str, str], episodes: Sequence[SourceEpisode], parts: list[list[Segment]]
-) -> list[str]:
-    """Returns a hash for each part, which changes when a file that the part depends on does."""
-    # A file that no one episode owns, such as a table of instructions, may matter to any.
+def _shared_stamp(reader: SourceReader, stamps: dict[str, str], episodes: Sequence[SourceEpisode]) -> str:
+    """Returns a hash of the files that no one episode owns, such as a table of instructions. They may matter to any."""
     owned = {path for episode in episodes for path in episode.files}
-    common = digest([reader.options, {path: stamp for path, stamp in stamps.items() if path not in owned}])
+    return digest([reader.options, {path: stamp for path, stamp in stamps.items() if path not in owned}])
+
+
+def _part_stamps(common: str, stamps: dict[str, str], parts: list[list[Segment]]) -> list[str]:
+    """Returns a hash for each part, which changes when a file that the part depends on does."""
     part_stamps = []
     for part in parts:
         paths = [path for segment in part for path in segment.episode.files]

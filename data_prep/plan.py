@@ -11,8 +11,10 @@ from wamkit.configs.prepare import PrepareSettings
 from wamkit.configs.spec import Inputs
 from wamkit.data_prep import agreement, shards
 from wamkit.data_prep.cameras import assign_cameras, check_frame_rate, choose_frame_rate, choose_tiles
+from wamkit.data_prep.changes import check_same_dataset
 from wamkit.data_prep.encoders import identify_encoders
 from wamkit.data_prep.parts import OPTIONAL_READING, WINDOW_DEFAULTS, SourcePlan, plan_source, settings_digest
+from wamkit.data_prep.shards.facts import has_facts
 from wamkit.data_prep.shards.layout import digest
 from wamkit.data_prep.shards.versions import FROM_SOURCES
 from wamkit.data_prep.sources import FoundSource, find_sources
@@ -34,8 +36,9 @@ class PreparePlan:
     out: str
     settings: PrepareSettings
     inputs: Inputs
-    stored: list[shards.Source]  # of the sources asked for, those that the output holds already
-    new: list[SourcePlan]
+    stored: list[shards.Source]  # of the sources asked for, those that the output holds already, as they are now
+    new: list[SourcePlan]  # the others, which are new or have changed
+    without_facts: list[FoundSource]  # those of `stored` that were prepared before their episodes' facts were recorded
 
     @property
     def shared_settings(self) -> dict[str, Any]:
@@ -50,12 +53,13 @@ def make_plan(urls: Sequence[str], out: str, settings: PrepareSettings) -> Prepa
         UserError: It lists together all the problems that can be found without decoding.
     """
     manifest = shards.latest(out)
-    stored = {entry.source.name: entry.source for entry in manifest.sources} if manifest else {}
+    entries = {entry.source.name: entry for entry in manifest.sources} if manifest else {}
+    stored = {name: entry.source for name, entry in entries.items()}
     stored_inputs = manifest.inputs if manifest else None
     problems: list[str] = []
     found = _identify(find_sources(urls, settings, list(stored)), stored, out, problems)
     datasets = [dataset for dataset, _ in found]
-    changed = {dataset.name for dataset in datasets if _is_new_or_changed(dataset, stored)}
+    changed = {dataset.name for dataset, stamps in found if _is_new_or_changed(dataset, stamps, stored)}
     opened = _open(found, stored, changed, problems)
     readers = {dataset.name: reader for dataset, reader, _ in opened}
     if not readers:
@@ -73,11 +77,8 @@ def make_plan(urls: Sequence[str], out: str, settings: PrepareSettings) -> Prepa
             check_frame_rate(reader, fps)
         with _collecting(problems):
             plan = plan_source(dataset, reader, stamps, assign_cameras(reader, tiles), fps or 1, settings.part_windows)
-            plans[dataset.name] = plan
-            if dataset.name in stored:
-                refuse_other_reading(stored[dataset.name].details["reading"], plan.source, out)
-                _refuse_other_order(stored[dataset.name], plan.source, out)
-    new = [plan for name, plan in plans.items() if name not in stored]
+            plans[dataset.name] = _compare(plan, entries[dataset.name], out) if dataset.name in stored else plan
+    new = [plan for name, plan in plans.items() if name not in stored or plan.replaces]
     if not settings.skip_broken:
         problems += _broken_episodes(new)
     sources = list((stored | {name: plan.source for name, plan in plans.items()}).values())
@@ -88,19 +89,39 @@ def make_plan(urls: Sequence[str], out: str, settings: PrepareSettings) -> Prepa
 
     if changed:
         check_used(settings, datasets, sources, changed)
+    kept = stored.keys() - {plan.source.name for plan in new}
     if new:
-        agreement.check_meanings(sources[: len(stored)], sources[len(stored) :])
+        agreement.check_meanings([source for source in sources if source.name in kept], [plan.source for plan in new])
         agreement.warn_of_unnamed(sources)
     encoders, text_dim = identify_encoders(settings.encoders)
     text = {"prompt": settings.prompt, "text_len": settings.text_len, "text_dim": text_dim}
     values |= settings.window
     inputs = Inputs.model_validate({"tiles": tiles, "fps": fps, "encoders": encoders, **text, **values})
-    already_stored = [stored[dataset.name] for dataset in datasets if dataset.name in stored]
-    return PreparePlan(out, settings, inputs, already_stored, new)
+    already_stored = [stored[dataset.name] for dataset in datasets if dataset.name in kept]
+    without_facts = [item for item in datasets if item.name in kept and not has_facts(out, stored[item.name])]
+    return PreparePlan(out, settings, inputs, already_stored, new, without_facts)
 
 
-def _is_new_or_changed(dataset: FoundSource, stored: Mapping[str, shards.Source]) -> bool:
-    return dataset.name not in stored or stored[dataset.name].details["asked"] != settings_digest(dataset.settings)
+def _is_new_or_changed(dataset: FoundSource, stamps: Stamps, stored: Mapping[str, shards.Source]) -> bool:
+    details = stored[dataset.name].details if dataset.name in stored else {}
+    return (details.get("asked"), details.get("content")) != (settings_digest(dataset.settings), digest(stamps))
+
+
+def _compare(plan: SourcePlan, stored: shards.StoredSource, out: str) -> SourcePlan:
+    """Returns `plan`, as the next version of `stored` if its files or its instruction have changed."""
+    old = stored.source.details
+    now = plan.source.details
+    reading = old["reading"]
+    # A setting that was only forgotten must not leave episodes without their instruction.
+    if not now["without_instruction"]:
+        reading = reading | {"instruction": now["reading"]["instruction"]}
+    refuse_other_reading(reading, plan.source, out)
+    _refuse_other_order(stored.source, plan.source, out)
+    if (old["content"], old["reading"]) == (now["content"], reading):
+        return plan
+    plan = plan.replacing(stored)
+    check_same_dataset(plan, stored, out)
+    return plan
 
 
 def _broken_episodes(plans: Sequence[SourcePlan]) -> list[str]:
@@ -122,14 +143,9 @@ def _identify(
         with _collecting(problems):
             stamps = dataset.folder.stamps()
             content = digest(stamps)
-            if dataset.name in stored and stored[dataset.name].details["content"] != content:
-                raise UserError(
-                    f"{dataset.url} has changed since it was prepared into {out} as {dataset.name}, or is another "
-                    "dataset of that name. Prepare it into a new folder (with `make train`, use a new run.dir). Only "
-                    "a dataset that shares no episode with the stored one may be added, under another prepare.name"
-                )
             owner = owners.setdefault(content, dataset.name)
-            if dataset.name not in stored and owner != dataset.name:
+            is_unchanged = dataset.name in stored and stored[dataset.name].details["content"] == content
+            if not is_unchanged and owner != dataset.name:
                 if owner in names or dataset.settings.name:
                     raise UserError(
                         f"{dataset.url} has the same files as {owner}; shards hold an episode once, so leave it out"

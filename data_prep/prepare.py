@@ -3,6 +3,7 @@
 import logging
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from functools import partial
 
 from wamkit.configs.errors import UserError, format_list
@@ -11,6 +12,8 @@ from wamkit.configs.spec import Inputs
 from wamkit.configs.system import storage
 from wamkit.configs.system.retry import storage_errors
 from wamkit.data_prep import agreement, progress, shards
+from wamkit.data_prep.changes import change_lines
+from wamkit.data_prep.episode_facts import add_facts
 from wamkit.data_prep.plan import PreparePlan, make_plan, refuse_other_reading
 from wamkit.data_prep.shards import versions
 from wamkit.data_prep.shards.gather import gather
@@ -45,7 +48,7 @@ def checked_plan(sources: Sequence[str], out: str, settings: PrepareSettings) ->
     shards.check_claim(out, plan.shared_settings)
     for entry in plan.new:
         progress.check_name(out, entry)
-    new = {entry.source.name: entry.source for entry in plan.new}
+    new = {entry.source.name: entry.source for entry in plan.new if not entry.replaces}
     if not new:
         return plan
     for begun in progress.unfinished_sources(out):
@@ -61,6 +64,10 @@ def begin(plan: PreparePlan, share: tuple[int, int] = (0, 1)) -> list[PartJob]:
     """Claims the output of `plan`, and returns the unfinished parts that fall in `share`, which is (I, N)."""
     if plan.new:
         shards.claim(plan.out, plan.shared_settings)
+    if any(entry.replaces for entry in plan.new):
+        # After a kill in a commit, the plan may rest on a manifest that is behind. The next one must not.
+        with closing(StagingArea(plan.out, "commit")) as stage:
+            versions.update_latest(stage)
     index, count = share
     jobs = []
     for position, entry in enumerate(plan.new):
@@ -91,16 +98,34 @@ def finish(plan: PreparePlan) -> shards.ShardManifest:
     # Only now are these names ours for good, so that nothing removed below can be another job's to commit.
     keys = {source.name: source.key for source in sources}
     for begun in progress.unfinished_sources(plan.out):
-        # This is an attempt on an earlier state of a source, and its tars would pass for more windows.
-        if keys.get(begun.name, begun.key) != begun.key:
+        # The tars of an attempt on an earlier state of a source would pass for more windows. An attempt on the
+        # version after ours is another job's.
+        if begun.name in keys and keys[begun.name] not in (begun.key, *begun.earlier_keys):
             progress.remove_source(plan.out, begun)
     for name in keys:
         progress.release_name(plan.out, name)
     return manifest
 
 
+def add_missing_facts(plan: PreparePlan) -> None:
+    """Records the facts about the episodes of those sources of `plan` that were stored without. It encodes nothing."""
+    for dataset in plan.without_facts:
+        stored = shards.ShardSet(plan.out)
+        index = next(index for index in stored.indexes if index.source.name == dataset.name)
+        with closing(stored.fetcher):
+            if index.source not in plan.stored:  # Another job has just changed it.
+                continue
+            try:
+                add_facts(plan.out, index, dataset, plan.inputs.fps)
+            except UserError as error:
+                # The shards are complete, and serve every run that needs no facts.
+                log.warning(
+                    "%s has no facts about its episodes (%s); prepare it into a new folder", dataset.name, error
+                )
+
+
 def _review(skip_broken: bool, stage: StagingArea, earlier: Sequence[StoredSource], new: StoredSource) -> StoredSource:
-    """Compares a source with those before it, some of which another job may have added since the plan was made."""
+    """Compares a source with the others, some of which another job may have added since the plan was made."""
     agreement.check_meanings([stored.source for stored in earlier], [new.source])
     skipped = []
     notes = []
@@ -125,10 +150,12 @@ def _review(skip_broken: bool, stage: StagingArea, earlier: Sequence[StoredSourc
 
 def summary(plan: PreparePlan, manifest: shards.ShardManifest) -> str:
     """Returns the text that `wam prepare` prints once `plan` is committed as `manifest`."""
-    new = {entry.source.name for entry in plan.new}
+    new = {entry.source.name: entry.replaces for entry in plan.new}
     lines: list[str] = []
     for stored in manifest.sources:
         lines += _source_lines(stored, manifest.inputs, stored.source.name in new)
+        if replaced := new.get(stored.source.name):
+            lines += change_lines(plan.out, replaced, stored)
     total = sum(stored.windows for stored in manifest.sources)
     lines.append(f"{plan.out}: {total:,} windows at {manifest.inputs.fps:g} fps, version {manifest.version}")
     return "\n".join(lines)

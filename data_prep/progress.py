@@ -11,6 +11,7 @@ from wamkit.data_prep import shards
 from wamkit.data_prep.parts import SourcePlan
 from wamkit.data_prep.shards.layout import FORMAT_VERSION, digest, part_path, tar_path
 from wamkit.data_prep.shards.staging import StagingArea
+from wamkit.data_prep.shards.versions import newest
 
 log = logging.getLogger(__name__)
 
@@ -93,9 +94,10 @@ def open_source(out: str, plan: SourcePlan) -> None:
 
 
 def unfinished_sources(out: str) -> Iterator[shards.Source]:
-    """Yields the sources that were begun in `out` and are not committed."""
-    manifest = shards.latest(out)
-    committed = {entry.source.key for entry in manifest.sources} if manifest else set()
+    """Yields the sources that were begun in `out` and are in no version of its manifest."""
+    manifest = newest(out)
+    sources = [entry.source for entry in manifest.sources] if manifest else []
+    committed = {key for source in sources for key in (source.key, *source.earlier_keys)}
     for key in storage.list_names(storage.join(out, "parts")):
         if key in committed or key.endswith(".json"):
             continue

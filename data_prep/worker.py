@@ -4,7 +4,8 @@ import logging
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache, partial
 from threading import Event
 from typing import NamedTuple
 
@@ -18,10 +19,12 @@ from wamkit.data_prep import progress, shards
 from wamkit.data_prep.augment import Augmenter
 from wamkit.data_prep.encoders import TINY, load_text_encoder, load_video_encoder
 from wamkit.data_prep.encoders.base import VideoEncoder
-from wamkit.data_prep.episode_facts import measure_episode
+from wamkit.data_prep.episode_facts import hash_video, measure_episode
 from wamkit.data_prep.parts import SourcePlan
 from wamkit.data_prep.plan import PreparePlan
 from wamkit.data_prep.prefetch import run_ahead
+from wamkit.data_prep.reuse import EarlierVersion, StoredBlock
+from wamkit.data_prep.shards.facts import EpisodeFacts
 from wamkit.data_prep.sources.episodes import BrokenEpisode, EpisodeRows, clear_tracebacks
 from wamkit.data_prep.sources.health import check_values
 from wamkit.data_prep.windows import FrameBlock, Segment, read_blocks, window_tensors
@@ -31,7 +34,8 @@ log = logging.getLogger(__name__)
 LATENT_DTYPE = torch.bfloat16
 
 Upload = Callable[[], None]
-Decoded = EpisodeRows | FrameBlock | str
+Decoded = EpisodeRows | EpisodeFacts | FrameBlock | StoredBlock | str
+EarlierVersions = dict[str, EarlierVersion]  # of the sources that have changed, by name
 
 
 class PartJob(NamedTuple):
@@ -43,14 +47,19 @@ class PartJob(NamedTuple):
 
 def run_jobs(plan: PreparePlan, jobs: Sequence[PartJob], device: torch.device, bar_line: int = 0) -> None:
     """Encodes and uploads those `jobs` of `plan` on `device`. `bar_line` is the screen line of the progress bar."""
-    with _limit_torch_threads(plan, device), ThreadPoolExecutor(1) as uploader:
+    with _limit_torch_threads(plan, device), ExitStack() as stack, ThreadPoolExecutor(1) as uploader:
+        earlier = {
+            entry.source.name: stack.enter_context(closing(EarlierVersion(plan.out, entry.replaces, entry.source)))
+            for entry in plan.new
+            if entry.replaces
+        }
         pending: Future[None] | None = None
         # Text comes first, so that its encoder has left the GPU's memory when the VAE needs it.
         for kind, encode_parts in (("text", _text_parts), ("windows", _window_parts)):
             chosen = [job for job in jobs if job.part.kind == kind]
             if not chosen:
                 continue
-            with closing(encode_parts(plan, chosen, device, bar_line)) as uploads:
+            with closing(encode_parts(plan, chosen, earlier, device, bar_line)) as uploads:
                 for upload in uploads:
                     previous = pending
                     pending = uploader.submit(upload)
@@ -81,28 +90,38 @@ def _progress_bar(total: int, unit: str, bar_line: int) -> tqdm:
 
 
 def _text_parts(
-    plan: PreparePlan, jobs: Sequence[PartJob], device: torch.device, bar_line: int
+    plan: PreparePlan, jobs: Sequence[PartJob], earlier: EarlierVersions, device: torch.device, bar_line: int
 ) -> Generator[Upload, None, None]:
-    encoder = load_text_encoder(plan.inputs, device, plan.settings.encoders)
+    # An encoder is loaded when it is first needed, which for a source that has changed may be never.
+    encoder = cache(partial(load_text_encoder, plan.inputs, device, plan.settings.encoders))
     batches = [plan.new[job.source].instructions(job.part.number) for job in jobs]
     with _progress_bar(sum(map(len, batches)), "instructions", bar_line) as bar:
         for job, instructions in zip(jobs, batches, strict=True):
             source = plan.new[job.source].source
+            embeddings = earlier[source.name].embeddings(instructions) if source.name in earlier else {}
+            if new := [instruction for instruction in instructions if instruction not in embeddings]:
+                embeddings.update(zip(new, encoder().embed(new), strict=True))
+            longest = [text for text in instructions if len(embeddings[text]) == plan.inputs.text_len]
+            cut = sum(encoder().is_cut(longest)) if longest else 0
             with shards.TextWriter(plan.out, source, job.part.number) as writer:
-                for instruction, embedding in zip(instructions, encoder.embed(instructions), strict=True):
-                    writer.add(instruction, _require_finite(embedding, "text encoder"))
-                progress.note_cut_instructions(plan.out, source, job.part.number, sum(encoder.is_cut(instructions)))
+                for instruction in instructions:
+                    writer.add(instruction, _require_finite(embeddings[instruction], "text encoder"))
+                progress.note_cut_instructions(plan.out, source, job.part.number, cut)
                 yield writer.close()
             bar.update(len(instructions))
 
 
 def _window_parts(
-    plan: PreparePlan, jobs: Sequence[PartJob], device: torch.device, bar_line: int
+    plan: PreparePlan, jobs: Sequence[PartJob], earlier: EarlierVersions, device: torch.device, bar_line: int
 ) -> Generator[Upload, None, None]:
-    encoder = load_video_encoder(plan.inputs.encoders, device, plan.settings.encoders)
+    encoder = cache(partial(load_video_encoder, plan.inputs.encoders, device, plan.settings.encoders))
     parts = [(plan.new[job.source], job.part.number) for job in jobs]
     stop = Event()
-    decoders = (_decode(plan, source, segment, stop) for source, part in parts for segment in source.parts[part])
+    decoders = (
+        _decode(plan, source, segment, earlier.get(source.source.name), stop)
+        for source, part in parts
+        for segment in source.parts[part]
+    )
     total = sum(source.count_windows(part) for source, part in parts)
     with _progress_bar(total, "windows", bar_line) as bar, run_ahead(decoders, stop) as decoded:
         for source, part in parts:
@@ -117,17 +136,28 @@ def _window_parts(
                 yield writer.close()
 
 
-def _decode(plan: PreparePlan, source: SourcePlan, segment: Segment, stop: Event) -> Generator[Decoded, None, None]:
-    """Yields the rows of `segment`, then its blocks of frames, and then any notes on it."""
-    if segment.episode.problem:
-        raise BrokenEpisode(segment.episode.problem)
+def _decode(
+    plan: PreparePlan, source: SourcePlan, segment: Segment, earlier: EarlierVersion | None, stop: Event
+) -> Generator[Decoded, None, None]:
+    """Yields the rows of `segment`, its facts, its blocks of frames or of stored latents, and any notes on it."""
+    episode = segment.episode
+    if episode.problem:
+        raise BrokenEpisode(episode.problem)
     reader = source.reader
+    is_first = segment.start == 0
     with storage_errors("read", reader.folder.url):
-        rows = reader.checked_rows(segment.episode)
+        rows = reader.checked_rows(episode)
         outliers = list(check_values(rows, source.profiles, reader.settings.trust_values))
-        notes = outliers if segment.start == 0 else []
+        notes = outliers if is_first else []
         yield rows
-        yield from read_blocks(reader, segment, source.cameras, plan.inputs, stop, notes)
+        video = hash_video(reader, episode, source.cameras.values()) if is_first or earlier else ""
+        if is_first:
+            yield measure_episode(rows, source.profiles, video)
+        if earlier and (row := earlier.find_episode(episode.number, video)) is not None:
+            yield from earlier.read_segment(row, segment)
+            notes += earlier.camera_notes(row) if is_first else []
+        else:
+            yield from read_blocks(reader, segment, source.cameras, plan.inputs, stop, notes)
     yield from sorted(notes)
 
 
@@ -135,7 +165,7 @@ def _write_segment(
     source: SourcePlan,
     segment: Segment,
     decoded: Iterable[Decoded],
-    encoder: VideoEncoder,
+    encoder: Callable[[], VideoEncoder],
     writer: shards.WindowWriter,
     inputs: Inputs,
 ) -> Iterator[int]:
@@ -152,10 +182,14 @@ def _write_segment(
             actions = None if rows.actions is None else rows.actions[start:stop]
             states = None if rows.states is None else rows.states[start:stop]
             writer.begin(label, stop - start, actions, states)
-            if start == 0:
-                writer.describe(measure_episode(rows, source.profiles, ""))
             continue
-        latents = _require_finite(augmenter.encode(encoder, item, episode.number).to(LATENT_DTYPE).cpu(), "VAE")
+        if isinstance(item, EpisodeFacts):
+            writer.describe(item)
+            continue
+        if isinstance(item, StoredBlock):
+            latents = item.latents
+        else:
+            latents = _require_finite(augmenter.encode(encoder(), item, episode.number).to(LATENT_DTYPE).cpu(), "VAE")
         starts = item.starts.repeat(source.source.copies)
         tensors = {"latents": latents, **window_tensors(starts, episode.length, rows, inputs)}
         texts = [(frame, rows.instructions[frame]) for frame in starts.tolist()]

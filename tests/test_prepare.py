@@ -160,8 +160,7 @@ def test_a_source_that_changed_is_noticed_and_one_that_moved_is_not(demos, out, 
     moved = shutil.copytree(demos, tmp_path / "moved/demos", copy_function=shutil.copy2 if large else shutil.copy)
     assert run(moved, out).manifest.version == 1
     table_of(demos, 1).write_bytes(table_of(demos, 1).read_bytes().replace(b"parquet-cpp", b"PARQUET-CPP"))
-    with pytest.raises(UserError, match="demos has changed since it was prepared"):
-        run(demos, out)
+    assert run(demos, out).manifest.version == 2
 
 
 def test_adding_a_source_leaves_the_rest_alone(demos, out, tmp_path):

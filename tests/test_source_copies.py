@@ -39,8 +39,6 @@ def test_a_dataset_that_grew_is_not_stored_again_under_another_name(tmp_path, ou
     run(demos, out)
     shutil.rmtree(demos)
     write_lerobot(demos, [5, 6, 7], version)
-    with pytest.raises(UserError, match=r"has changed.*new folder.*Only a dataset that shares no episode"):
-        run(demos, out)
     settings = ["prepare.name=later", f"prepare.stride={stride}"]
     with pytest.raises(UserError, match=r"2 of the 3 episodes of later .* twice \(episode 0: it is the same as demos"):
         run(demos, out, *settings)

@@ -74,6 +74,11 @@ class Source(Frozen):
         return digest([self.name, self.fingerprint, *shape])
 
     @property
+    def earlier_keys(self) -> list[str]:
+        """The keys of its earlier versions, oldest first. Runs may still use their files."""
+        return list(self.details.get("replaces", ()))
+
+    @property
     def episode_row(self) -> np.dtype:
         """The record type of its `episodes.bin`."""
         counts = [(name, "<i8") for name in ("number", "task", "windows", "frames")]

@@ -96,6 +96,14 @@ class SourceIndex:
         offset, size, crc, part, *_ = self.table(kind)[row].item()
         return ByteRange(tar_path(self.key, Part(kind, part)), offset, size, crc)
 
+    def label(self, kind: Kind, row: int) -> dict[str, Any]:
+        """Returns the KEY.json of that `row` of the table of `kind`, which follows its safetensors in the tar."""
+        path, offset, size, _ = self.span(kind, row)
+        offset += size + -size % tarfile.BLOCKSIZE
+        header_bytes = self._fetcher.read(ByteRange(path, offset, tarfile.BLOCKSIZE, None))
+        header = tarfile.TarInfo.frombuf(header_bytes, "ascii", "strict")
+        return dict(json.loads(self._fetcher.read(ByteRange(path, offset + tarfile.BLOCKSIZE, header.size, None))))
+
     def release(self) -> None:
         """Leaves the pages read so far to the node's page cache, so that each worker is not charged for all."""
         for mapped in self._maps:
@@ -142,9 +150,5 @@ class ShardSet:
         return safetensors.torch.load(self.fetcher.read(self.indexes[source].span("text", number)))["embedding"]
 
     def label(self, source: int, row: int, kind: Kind = "windows") -> dict[str, Any]:
-        """Returns the KEY.json of that `row` of `source`, which follows its safetensors in the tar."""
-        path, offset, size, _ = self.indexes[source].span(kind, row)
-        offset += size + -size % tarfile.BLOCKSIZE
-        header_bytes = self.fetcher.read(ByteRange(path, offset, tarfile.BLOCKSIZE, None))
-        header = tarfile.TarInfo.frombuf(header_bytes, "ascii", "strict")
-        return dict(json.loads(self.fetcher.read(ByteRange(path, offset + tarfile.BLOCKSIZE, header.size, None))))
+        """Returns the KEY.json of that `row` of `source`."""
+        return self.indexes[source].label(kind, row)

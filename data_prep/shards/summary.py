@@ -50,6 +50,7 @@ def _summarize_source(index: SourceIndex, inputs: Inputs, task_block: int | None
         tasks[task] = counts(len(rows), windows, frames)
     return {
         "name": source.name,
+        "key": source.key,
         **counts(stored.episodes, stored.windows, stored.frames),
         "bytes": sum(tar["size"] for tar in tars if tar),
         "instructions": stored.instructions,

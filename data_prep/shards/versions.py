@@ -58,11 +58,13 @@ def claim(url: str, settings: dict[str, Any]) -> None:
 def commit(url: str, inputs: Inputs, sources: Sequence[Source], review: Review | None = None) -> ShardManifest:
     """Adds sources to a shard set as a new version, and returns the manifest. A second call changes nothing.
 
+    A source that has changed takes the place of its earlier version, whose files stay.
+
     Args:
         url: The shard set.
         inputs: The model inputs that the sources hold.
         sources: The sources. Those that are new must have all their parts finished.
-        review: It is called for each new source with the staging area, the sources before it, and its entry. It
+        review: It is called for each new source with the staging area, the other sources, and its entry. It
             returns the entry to store, or raises to refuse it.
     """
     with closing(StagingArea(url, sources[-1].key if sources else "commit")) as stage:
@@ -76,16 +78,20 @@ def commit(url: str, inputs: Inputs, sources: Sequence[Source], review: Review |
         manifest = newest(url)
         if added := [entry for entry in gathered if not is_in(manifest, url, entry.source)]:
             inputs = _merge_inputs(url, manifest.inputs, inputs) if manifest else inputs
-            entries = list(manifest.sources if manifest else ())
+            entries = {stored.source.name: stored for stored in manifest.sources} if manifest else {}
+            # An episode may have moved between two sources that both changed, so their old versions do not count.
+            waiting = {entry.source.name for entry in added}
             for entry in added:
-                entries.append(review(stage, entries, entry) if review else entry)
+                others = [stored for name, stored in entries.items() if name not in waiting]
+                entries[entry.source.name] = review(stage, others, entry) if review else entry
+                waiting.remove(entry.source.name)
             version = manifest.version + 1 if manifest else 1
             manifest = ShardManifest(
-                version=version, inputs=inputs, settings=_claimed_settings(url), sources=tuple(entries)
+                version=version, inputs=inputs, settings=_claimed_settings(url), sources=tuple(entries.values())
             )
             stage.publish_manifest(version_path(version), "shards", manifest.model_dump(), exclusive=True)
         assert manifest is not None, "there is no source to commit"
-        _update_latest(stage)
+        update_latest(stage)
     clear_stages(url, ["settings", "commit", *(source.key for source in sources)])
     return manifest
 
@@ -103,8 +109,12 @@ def is_in(manifest: ShardManifest | None, url: str, source: Source) -> bool:
         return False
     for stored in manifest.sources:
         if stored.source.name == source.name:
+            if source.earlier_keys[-1:] == [stored.source.key]:
+                return False
             contents = {each.details.get("content") for each in (stored.source, source)}
             if stored.source.fingerprint != source.fingerprint or len(contents) > 1:
+                if source.earlier_keys or stored.source.earlier_keys:
+                    raise UserError(f"another job has just changed {source.name} in {url}; run `wam prepare` again")
                 raise UserError(
                     f"{url} already holds a source named {source.name}, with other content or settings; use another "
                     "folder for the shards or, only if the two share no episode, another prepare.name"
@@ -113,7 +123,7 @@ def is_in(manifest: ShardManifest | None, url: str, source: Source) -> bool:
     return False
 
 
-def _update_latest(stage: StagingArea) -> None:
+def update_latest(stage: StagingArea) -> None:
     """Makes manifest.json a copy of the newest version."""
     # It is compared again after each write, or a slower job could leave its older version there.
     manifest = newest(stage.url)

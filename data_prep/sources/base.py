@@ -116,7 +116,20 @@ class SourceReader(ABC):
         """Returns what the files call each value of `kind`, which is `action` or `state`. By default it is empty."""
         return ()
 
+    def video_hash(self, camera: str, episode: SourceEpisode) -> str:
+        """Returns a string that changes whenever the frames of `camera` in `episode` do. It should not decode them.
+
+        When a source has changed, only the episodes with a new hash are encoded. This default goes by the episode's
+        name and the bytes of its `files`, and holds only until a file that belongs to no episode changes.
+        """
+        return repr([episode.name, *(self.folder.hash(path) for path in episode.files if path in self.folder.files)])
+
     # wamkit calls the methods below, and a subclass has no need to change them.
+
+    @property
+    def has_own_hash(self) -> bool:
+        """Whether the reader defines `video_hash`."""
+        return type(self).video_hash is not SourceReader.video_hash
 
     def checked_episodes(self, cameras: Sequence[str], fps: float) -> list[SourceEpisode]:
         """Returns the result of `episodes`, checked."""

@@ -89,6 +89,10 @@ class ClipsReader(SourceReader):
         return EpisodeRows(self.texts[episode.number], [self.texts[episode.number]] * episode.length)
 
     @override
+    def video_hash(self, camera: str, episode: SourceEpisode) -> str:
+        return self.folder.hash(episode.name)
+
+    @override
     def frames(self, camera: str, request: FrameRequest) -> Frames:
         with open_video(self.folder, request.episode.name, request.threads) as video:
             for _, frame in video.nearest([number / request.fps for number in request.wanted]):

@@ -6,13 +6,15 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.system import storage
 from wamkit.configs.system.retry import with_retries
+from wamkit.data_prep.sources.episodes import hash_bytes
 
 # A local source up to this size is recognised by its content, and a larger one by sizes and modification times.
 HASHED_BYTES = 256 << 20
@@ -40,6 +42,7 @@ class SourceFolder:
 
     url: str
     files: dict[str, FileInfo]
+    _hashes: dict[str, str] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def locate(self, path: str) -> str:
         """Returns the full URL of `path`."""
@@ -102,6 +105,17 @@ class SourceFolder:
         for number, line in enumerate(self.read_text(path).split("\n"), 1):
             if line.strip():
                 yield _parse_object(line, f"{self.locate(path)}, line {number},")
+
+    def hash(self, path: str) -> str:
+        """Returns a hash of all bytes of the file `path`. A process reads each file for this only once."""
+
+        def read() -> str:
+            with self.open(path) as file:
+                return hash_bytes(iter(partial(file.read, REMOTE_BLOCK), b""))
+
+        if path not in self._hashes:
+            self._hashes[path] = with_retries("read", self.locate(path), read)
+        return self._hashes[path]
 
     def stamps(self) -> dict[str, str]:
         """Returns a string for each file, which changes when the file does."""

@@ -21,6 +21,7 @@ from wamkit.data_prep.sources.episodes import (
     FrameRequest,
     Frames,
     SourceEpisode,
+    hash_bytes,
     join_columns,
     parsing,
 )
@@ -163,6 +164,14 @@ class Hdf5Reader(SourceReader):
         return EpisodeRows(demo.task or wordings[0], instructions, actions, states, flags)
 
     @override
+    def video_hash(self, camera: str, episode: SourceEpisode) -> str:
+        path, demo, *_ = self.entries[episode.number]
+        assert demo is not None
+        with self._open(path) as file:
+            dataset = file[demo.group or "/"][demo.cameras[camera]]
+            return f"{demo.turn} {dataset.shape} {dataset.dtype} {hash_bytes(_stored_bytes(dataset))}"
+
+    @override
     def frames(self, camera: str, request: FrameRequest) -> Frames:
         episode = request.episode
         wanted = request.wanted
@@ -184,6 +193,14 @@ def _number_attributes(group: h5py.Group) -> dict[str, float]:
             if value.size == 1 and value.dtype.kind in "fiub":
                 numbers[name] = value.item()
     return numbers
+
+
+def _stored_bytes(dataset: h5py.Dataset) -> Iterator[bytes]:
+    """Yields the content of the camera `dataset`, without unpacking it."""
+    if dataset.chunks and is_raw_image(dataset):
+        corners = (tuple(axis.start for axis in chunk) for chunk in dataset.iter_chunks())
+        return (dataset.id.read_direct_chunk(corner)[1] for corner in corners)
+    return (bytes(frame) for frame in dataset)
 
 
 def _read_raw(dataset: h5py.Dataset, wanted: Sequence[int]) -> Frames:

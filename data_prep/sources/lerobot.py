@@ -26,9 +26,15 @@ from wamkit.data_prep.sources.lerobot_columns import (
     stored_columns,
     video_folders,
 )
-from wamkit.data_prep.sources.lerobot_images import table_frames
+from wamkit.data_prep.sources.lerobot_images import hash_table_frames, table_frames
 from wamkit.data_prep.sources.lerobot_meta import BOOKKEEPING, INFO, FileSpan, read_entries, read_info, read_tasks
-from wamkit.data_prep.sources.lerobot_video import Timeline, frames_by_timestamp, frames_in_order, refuse_absent_videos
+from wamkit.data_prep.sources.lerobot_video import (
+    Timeline,
+    frames_by_timestamp,
+    frames_in_order,
+    hash_frames,
+    refuse_absent_videos,
+)
 from wamkit.data_prep.sources.names import declared_names, join_names
 from wamkit.data_prep.sources.table import numeric_column, open_table, read_columns
 from wamkit.data_prep.sources.video import is_video, open_video
@@ -197,6 +203,23 @@ class LeRobotReader(SourceReader):
                     f"its timestamps run at {1 / step:.4g} fps, but info.json says {self.info.fps:g}; correct that, "
                     "or keep it with prepare.match_frames=order"
                 )
+
+    @override
+    def video_hash(self, camera: str, episode: SourceEpisode) -> str:
+        entry = self.entries[episode.number]
+        assert entry.table is not None
+        if camera not in entry.videos:
+            return hash_table_frames(self.folder, entry.table, camera, self._count_rows(entry.table))
+        span = entry.videos[camera]
+        times = None
+        if self.settings.match_frames == "timestamp":
+            times = numeric_column(self._table(episode.number), "timestamp")[:, 0]
+        content = None
+        if span.stop is not None:  # The file is shared, and LeRobot rewrites it to add or remove an episode.
+            with open_video(self.folder, span.path) as video:
+                span = self.timelines[camera].locate(video, span, self._count_rows(entry.table))
+                content = hash_frames(video, span, times)
+        return repr([content or (self.folder.hash(span.path), *span[1:]), None if times is None else times.tolist()])
 
     @override
     def frames(self, camera: str, request: FrameRequest) -> Frames:

@@ -82,6 +82,15 @@ def frames_in_order(video: Video, span: FileSpan, length: int, wanted: Sequence[
         raise BrokenEpisode(f"{span.path} has {count} frames for its {length} rows ({hint})")
 
 
+def hash_frames(video: Video, span: FileSpan, timestamps: np.ndarray | None) -> str | None:
+    """Returns a hash of the frames in `span`, or of those around its `timestamps`, as `Video.hash_span` does."""
+    assert span.stop is not None
+    half_period = 0.5 / video.rate
+    if timestamps is None:
+        return video.hash_span(span.start - half_period, span.stop - half_period)
+    return video.hash_span(max(-half_period, span.start + min(0, timestamps.min()) - 3 * half_period), span.stop)
+
+
 def frames_by_timestamp(video: Video, span: FileSpan, timestamps: np.ndarray, fps: float) -> Frames:
     """Yields the frame nearest to each of the rows' `timestamps`, which count from the start of `span`."""
     times = span.start + timestamps

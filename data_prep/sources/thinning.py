@@ -58,6 +58,15 @@ class ThinnedReader(SourceReader):
         whole = request._replace(episode=self.as_recorded(request.episode), wanted=wanted, fps=request.fps * self.thin)
         return self.recorded.checked_frames(camera, whole)
 
+    @override
+    def video_hash(self, camera: str, episode: SourceEpisode) -> str:
+        return self.recorded.video_hash(camera, self.as_recorded(episode))
+
+    @property
+    @override
+    def has_own_hash(self) -> bool:
+        return self.recorded.has_own_hash
+
     def as_recorded(self, episode: SourceEpisode) -> SourceEpisode:
         """Returns one of the listed episodes with the length that it has before thinning."""
         return episode._replace(length=self._lengths[episode.number])

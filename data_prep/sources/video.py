@@ -10,7 +10,7 @@ from av.container import InputContainer
 from av.sidedata.sidedata import SideDataContainer, Type
 from av.video.reformatter import VideoReformatter
 
-from wamkit.data_prep.sources.episodes import BrokenEpisode, parsing
+from wamkit.data_prep.sources.episodes import BrokenEpisode, hash_bytes, parsing
 from wamkit.data_prep.sources.folder import SourceFolder
 
 SUFFIXES = (
@@ -32,6 +32,7 @@ SUFFIXES = (
 # A playlist under a video's name would have FFmpeg open other files.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,asf,flv"}
 MAX_STRETCH = 4  # of pixels that are not square; a damaged header must not fill the memory
+MAX_REORDER = 32  # No codec stores a frame further than this from its place in the order of showing.
 
 TimedFrame = tuple[float, av.VideoFrame]  # seconds from the file's first frame
 
@@ -117,6 +118,37 @@ class Video:
             if frame.is_corrupt and time > start - 1 / self.rate:
                 raise BrokenEpisode(f"{self.path} is damaged or cut short at {time:.2f} s")
             yield time, frame
+
+    def hash_span(self, start: float, stop: float) -> str | None:
+        """Returns a hash of what decides the frames from `start` up to `stop` seconds, wherever in a file they lie.
+
+        It decodes only one frame. It returns None if the file's times do not say which packets those frames need.
+        """
+        first = next(self.decode(start + 1 / self.rate), None)
+        if first is None or self.container.format.name == "avi":
+            return None
+        # The one frame stands for all that the header says about colour, shape and rotation.
+        key_time, frame = first
+        header = self.pixels(frame).tobytes() + (self.stream.codec_context.extradata or b"")
+        target = max(0, key_time - MAX_REORDER / self.rate)
+        self.container.seek(self._first_timestamp + int(target / self._time_base), stream=self.stream)
+        packets: list[bytes] = []  # in the order of decoding, from the last key frame that is not after `start`
+        needed = 0
+        for packet in filter(lambda packet: packet.size, self.container.demux(self.stream)):
+            if packet.pts is None:
+                return None
+            time = (packet.pts - self._first_timestamp) * self._time_base
+            if time > stop + MAX_REORDER / self.rate:
+                break
+            is_start = packet.is_keyframe and time < start + 1 / self.rate
+            if is_start:
+                packets.clear()
+            if is_start or packets:
+                packets.append(
+                    b"%d %b" % (round(100 * (time - start) * self.rate), hash_bytes([bytes(packet)]).encode())
+                )
+                needed = len(packets) if time < stop else needed
+        return hash_bytes([header, *packets[:needed]]) if needed else None
 
     def nearest(self, times: Sequence[float]) -> Iterator[TimedFrame]:
         """Yields the nearest frame to each of the ascending `times`, with its own time."""

@@ -26,12 +26,14 @@ class PrepareResult(NamedTuple):
     """What a shard set holds after `prepare`."""
 
     url: str
-    version: int  # of its manifest; adding a source makes a new one
+    version: int  # of its manifest; adding or changing a source makes a new one
     windows: int
     summary: str  # as `wam prepare` prints it
 
 
-def prepare(sources: Url | Sequence[Url], out: Url, settings: Settings | None = None) -> PrepareResult:
+def prepare(
+    sources: Url | Sequence[Url], out: Url, settings: Settings | None = None, *, add_facts: bool = True
+) -> PrepareResult:
     """Turns robot demos and action-free video into shards, as `wam prepare` does.
 
     Called again, it goes on from the finished parts, and encodes nothing that `out` already holds.
@@ -40,6 +42,7 @@ def prepare(sources: Url | Sequence[Url], out: Url, settings: Settings | None = 
         sources: One folder or URL, or several. `"sample"` is the bundled demos.
         out: The folder or URL of the shard set.
         settings: From `load_settings`. Its `prepare` and `launch` sections apply. The default is the `tiny` preset.
+        add_facts: Whether to add the episodes' motion and flags to sources that an earlier release stored.
 
     Returns:
         The shard set's URL, version and number of windows, and a summary to print.
@@ -57,12 +60,12 @@ def prepare(sources: Url | Sequence[Url], out: Url, settings: Settings | None = 
     with _resumable():
         plan = make_plan()
         try:
-            return _encode_and_commit(plan, settings)
+            return _encode_and_commit(plan, settings, add_facts)
         except FileNotFoundError:
             # If the same command runs twice at once, the first to commit clears the other's unfinished files away.
             if (plan := make_plan()).new:
                 raise
-            return _encode_and_commit(plan, settings)
+            return _encode_and_commit(plan, settings, add_facts)
 
 
 def prepare_share(sources: Sequence[str], out: str, settings: Settings, share: tuple[int, int]) -> None:
@@ -86,9 +89,11 @@ def _resumable() -> Iterator[None]:
         raise Interrupted("stopped; the same command goes on from the finished parts") from None
 
 
-def _encode_and_commit(plan: PreparePlan, settings: Settings) -> PrepareResult:
+def _encode_and_commit(plan: PreparePlan, settings: Settings, add_facts: bool) -> PrepareResult:
     _encode(plan, settings, share=(0, 1))
     manifest = steps.finish(plan)
+    if add_facts:
+        steps.add_missing_facts(plan)
     windows = sum(stored.windows for stored in manifest.sources)
     return PrepareResult(plan.out, manifest.version, windows, steps.summary(plan, manifest))
 

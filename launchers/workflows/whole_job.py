@@ -108,7 +108,7 @@ def run_job(job: WholeJob, repo: str | None) -> None:
         plan_batches(job.settings, task.processes)
         check_extensions(job.settings)
         if job.sources:
-            print(prepare(job.sources, job.shards, job.settings).summary)
+            print(prepare(job.sources, job.shards, job.settings, add_facts=False).summary)
         result = train_task(job.settings, task)
     export(job.run_dir, job.model_dir)
     print(f"{result.summary}\nThe model is in {job.model_dir}")

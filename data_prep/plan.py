@@ -17,7 +17,7 @@ from wamkit.data_prep.parts import OPTIONAL_READING, WINDOW_DEFAULTS, SourcePlan
 from wamkit.data_prep.shards.facts import has_facts
 from wamkit.data_prep.shards.layout import digest
 from wamkit.data_prep.shards.versions import FROM_SOURCES
-from wamkit.data_prep.sources import FoundSource, find_sources
+from wamkit.data_prep.sources import FoundSource
 from wamkit.data_prep.sources.base import SourceReader
 from wamkit.data_prep.sources.episodes import KINDS
 from wamkit.data_prep.unused import check_used
@@ -46,8 +46,8 @@ class PreparePlan:
         return self.inputs.model_dump(mode="json", exclude=FROM_SOURCES)
 
 
-def make_plan(urls: Sequence[str], out: str, settings: PrepareSettings) -> PreparePlan:
-    """Plans how to add the sources at `urls` to the shard set `out`, with `settings`.
+def make_plan(datasets: Sequence[FoundSource], out: str, settings: PrepareSettings, check_unused: bool) -> PreparePlan:
+    """Plans how to add `datasets` to the shard set `out`. With `check_unused`, each of `settings` must apply to one.
 
     Raises:
         UserError: It lists together all the problems that can be found without decoding.
@@ -57,7 +57,7 @@ def make_plan(urls: Sequence[str], out: str, settings: PrepareSettings) -> Prepa
     stored = {name: entry.source for name, entry in entries.items()}
     stored_inputs = manifest.inputs if manifest else None
     problems: list[str] = []
-    found = _identify(find_sources(urls, settings, list(stored)), stored, out, problems)
+    found = _identify(datasets, stored, out, problems)
     datasets = [dataset for dataset, _ in found]
     changed = {dataset.name for dataset, stamps in found if _is_new_or_changed(dataset, stamps, stored)}
     opened = _open(found, stored, changed, problems)
@@ -87,7 +87,7 @@ def make_plan(urls: Sequence[str], out: str, settings: PrepareSettings) -> Prepa
             values[f"{kind}_dim"] = agreement.common_size(kind, sources)
     _refuse(problems)
 
-    if changed:
+    if changed and check_unused:
         check_used(settings, datasets, sources, changed)
     kept = stored.keys() - {plan.source.name for plan in new}
     if new:

@@ -1,4 +1,4 @@
-"""The steps of `wam prepare`: `checked_plan`, `begin` and `finish`. A launcher runs the parts before `finish`."""
+"""The steps of `wam prepare`: `plan_shard_set`, `begin` and `finish`. A launcher runs the parts before `finish`."""
 
 import logging
 import zlib
@@ -9,7 +9,6 @@ from functools import partial
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import PrepareSettings
 from wamkit.configs.spec import Inputs
-from wamkit.configs.system import storage
 from wamkit.configs.system.retry import storage_errors
 from wamkit.data_prep import agreement, progress, shards
 from wamkit.data_prep.changes import change_lines
@@ -21,6 +20,7 @@ from wamkit.data_prep.shards.layout import Skipped, StoredSource
 from wamkit.data_prep.shards.repeats import find_repeats
 from wamkit.data_prep.shards.staging import StagingArea
 from wamkit.data_prep.shards.summary import remark_lines
+from wamkit.data_prep.sources import FoundSource
 from wamkit.data_prep.worker import PartJob
 
 log = logging.getLogger(__name__)
@@ -28,23 +28,12 @@ log = logging.getLogger(__name__)
 SHOWN_NOTES = 10
 
 
-def check(sources: Sequence[str], out: str, settings: PrepareSettings) -> Inputs:
-    """Makes the checks of `checked_plan`, and returns only the model inputs that the shards would hold."""
-    return checked_plan(sources, out, settings).inputs
-
-
-def checked_plan(sources: Sequence[str], out: str, settings: PrepareSettings) -> PreparePlan:
-    """Plans how to add `sources` to the shard set `out`. It encodes nothing, and writes nothing there.
-
-    Raises:
-        UserError: Something is wrong that can be known before encoding.
-    """
-    if not all([*sources, out]):  # which would mean the working directory
-        raise UserError("a source or --out is empty; is a shell variable unset?")
-    if storage.is_file(out):
-        raise UserError(f"{out} is a file; --out names a folder")
-    with storage_errors("read", format_list(sources, 3)):
-        plan = make_plan(sources, out, settings)
+def plan_shard_set(
+    datasets: Sequence[FoundSource], out: str, settings: PrepareSettings, check_unused: bool
+) -> PreparePlan:
+    """Returns the plan of `make_plan`, checked against the unfinished work in `out`. It writes nothing."""
+    with storage_errors("read", format_list((dataset.url for dataset in datasets), 3)):
+        plan = make_plan(datasets, out, settings, check_unused)
     shards.check_claim(out, plan.shared_settings)
     for entry in plan.new:
         progress.check_name(out, entry)

@@ -23,6 +23,7 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
 from wamkit.data_prep import prepare as steps
 from wamkit.data_prep import shards
+from wamkit.data_prep.robots import plan_robots
 from wamkit.data_prep.shards.staging import StagingArea
 from wamkit.data_prep.shards.verify import find_damage
 from wamkit.data_prep.worker import run_jobs
@@ -71,7 +72,7 @@ def test_the_same_motion_in_another_scene_is_no_repeat_and_one_within_a_source_i
 
 
 def plan_of(source, out):
-    return steps.checked_plan([str(source)], str(out), load_settings("tiny", SMALL).prepare)
+    return plan_robots([str(source)], str(out), load_settings("tiny", SMALL).prepare)[0]
 
 
 def encode(plan):

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from wamkit.configs.errors import UserError, format_list, suggest
@@ -46,7 +47,11 @@ class FoundSource:
         return {what: names for what, names in unused.items() if names}
 
     def open(self) -> SourceReader:
-        """Reads the dataset's metadata, and returns its reader."""
+        """Returns the dataset's reader. Only the first call reads the metadata."""
+        return self._reader
+
+    @cached_property
+    def _reader(self) -> SourceReader:
         self._refuse_unread_actions()
         try:
             reader = self.reader_class(self.folder, self.settings)

@@ -59,7 +59,11 @@ def _print_shards(url: str, settings: Settings, args: argparse.Namespace) -> Non
     if args.json:
         _print(summary, as_json=True)
         return
-    print("\n".join(summary_lines(summary)))
+    if "robots" in summary:
+        for name, robot in summary["robots"].items():
+            print(f"Robot {name}:", *summary_lines(robot), "", sep="\n")
+    else:
+        print("\n".join(summary_lines(summary)))
     if args.verify:
         print("\nEvery checksum is right.")
     if args.draw:

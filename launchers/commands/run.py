@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", help="the model folder (default: `model` in run.dir)")
     parser.add_argument("--publish", metavar="OWNER/NAME", help="then publish the model to this private Hub repository")
     parser.add_argument("--prepare-only", action="store_true", help="stop when the shards are ready")
-    parser.epilog = "DATA is sources to prepare, or one set of shards (default: data.shards, or the bundled sample)."
+    parser.epilog = "DATA is sources to prepare, or shard sets (default: data.shards, or the bundled sample)."
 
 
 def run(args: argparse.Namespace) -> None:

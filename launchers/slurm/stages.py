@@ -11,7 +11,7 @@ from wamkit.configs.evaluation import EvalSettings
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import Inputs, ModelSpec
 from wamkit.data_prep.encoders import TINY, fetch_encoders
-from wamkit.data_prep.prepare import checked_plan
+from wamkit.data_prep.robots import plan_robots
 from wamkit.launchers.commands.arguments import as_words
 from wamkit.launchers.slurm.aws_keys import warn_of_expiring_keys
 from wamkit.launchers.slurm.chain import Chain
@@ -42,22 +42,23 @@ def add_prepare(chain: Chain, sources: Sequence[str], out: str) -> Inputs | None
     """Adds an array of jobs that encode `sources` into `out`, and a job that commits them.
 
     Returns:
-        What the shards will hold; or None, with no jobs added, if they hold all of the sources already.
+        What the first robot's shards will hold; or None, with no jobs added, if all sources are there already.
     """
     cluster = chain.cluster
     settings = chain.settings
     fetch_for_prepare(sources, settings, cluster.offline)
-    plan = checked_plan(sources, out, settings.prepare)
-    if not plan.new:
+    plans = plan_robots(sources, out, settings.prepare)
+    parts = sum(entry.source.window_parts for plan in plans for entry in plan.new)
+    if not parts:
         return None
-    jobs = min(cluster.prepare_jobs, sum(entry.source.window_parts for entry in plan.new))
+    jobs = min(cluster.prepare_jobs, parts)
     gpus = 0 if settings.launch.device == "cpu" else min(cluster.gpus, 1)
     processes = gpus or settings.launch.processes or 1
     words = ["prepare", chain.config, f"--out={out}", f"launch.processes={processes}"]
     shares = [[*words, f"--part={index}/{jobs}", *sources] for index in range(jobs)]
     chain.stages.append(Stage("prepare", shares, gpus=gpus))
     chain.stages.append(Stage("commit", [[*words, "launch.device=cpu", *sources]]))
-    return plan.inputs
+    return plans[0].inputs
 
 
 def add_train(chain: Chain, coming_inputs: Inputs | None = None) -> None:

@@ -23,12 +23,12 @@ def require_settings(settings: object) -> Settings:
     return settings
 
 
-def sources_and_shards(data: Sequence[str], settings: Settings) -> tuple[list[str], str | None]:
-    """Returns the sources among a command's `data`, and its shard set: `data.shards`, or `data` if that is one."""
-    from wamkit.data_prep.shards import is_shard_set
+def sources_and_shards(data: Sequence[str], settings: Settings) -> tuple[list[str], list[str]]:
+    """Sorts a command's `data` into sources and ready shard sets. If `data.shards` is set, all of it is sources."""
+    from wamkit.data_prep.markers import is_shard_set
 
+    if settings.data.shards:
+        return list(data), []
     # A Hub dataset is a source, and is not asked, since this must work offline.
-    may_be_shards = len(data) == 1 and not settings.data.shards and not data[0].startswith("hf://")
-    if may_be_shards and is_shard_set(data[0]):
-        return [], data[0]
-    return list(data), settings.data.shards
+    ready = [url for url in data if not url.startswith("hf://") and is_shard_set(url)]
+    return [url for url in data if url not in ready], ready

@@ -8,6 +8,7 @@ from wamkit.configs.system import storage
 from wamkit.data_prep.markers import is_shard_set
 
 Kind = Literal["shards", "run", "model", "source"]
+TOTALS = ("episodes", "windows", "action_free_windows", "skipped_episodes", "hours", "bytes")  # over robots
 
 
 class DamagedShards(UserError):
@@ -59,18 +60,24 @@ def describe_shards(url: str, settings: Settings, verify: bool, picture: str | N
         settings: They say how it is read, and where the encoders are.
         verify: Read every file, and raise DamagedShards if a checksum is wrong.
         picture: A PNG file, in which to draw a window as the model sees it.
-        window: The number of the window to draw.
+        window: The number of the window to draw, among those of the first robot.
     """
     from wamkit.data_prep.encoders import TINY
     from wamkit.data_prep.shards import ShardSet
     from wamkit.data_prep.shards.draw import draw_window
+    from wamkit.data_prep.shards.layout import robot_sets
     from wamkit.data_prep.shards.summary import summarize
     from wamkit.data_prep.shards.verify import find_damage
 
     shards = ShardSet(url, reading=settings.data)
-    if verify and (damage := find_damage(shards)):
+    others = [ShardSet(other, reading=settings.data) for other in robot_sets(url)[1:]]
+    if verify and (damage := [line for each in (shards, *others) for line in find_damage(each)]):
         raise DamagedShards(damage)
     summary = summarize(shards, settings.data.task_block)
+    if others:
+        robots = {each.manifest.robot: summarize(each, settings.data.task_block) for each in (shards, *others)}
+        totals = {key: sum(robot[key] for robot in robots.values()) for key in TOTALS}
+        summary = {"kind": "shards", **totals, "robots": robots}
     if verify:
         summary["verified"] = True
     if picture:

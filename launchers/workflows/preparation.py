@@ -15,6 +15,8 @@ from wamkit.configs.settings import Settings
 from wamkit.configs.system.signals import Interrupted, interruptible
 from wamkit.data_prep import prepare as steps
 from wamkit.data_prep.plan import PreparePlan
+from wamkit.data_prep.robots import mark_several_robots, plan_robots
+from wamkit.data_prep.shards.layout import read_version
 from wamkit.data_prep.worker import PartJob, run_jobs
 from wamkit.launchers.local.processes import run_processes
 from wamkit.launchers.workflows.arguments import Url, as_url, require_settings
@@ -27,7 +29,7 @@ class PrepareResult(NamedTuple):
 
     url: str
     version: int  # of its manifest; adding or changing a source makes a new one
-    windows: int
+    windows: int  # of all robots that the sources belong to
     summary: str  # as `wam prepare` prints it
 
 
@@ -36,7 +38,8 @@ def prepare(
 ) -> PrepareResult:
     """Turns robot demos and action-free video into shards, as `wam prepare` does.
 
-    Called again, it goes on from the finished parts, and encodes nothing that `out` already holds.
+    Called again, it goes on from the finished parts, and encodes nothing that `out` already holds. Sources that
+    differ in their actions, state, cameras or frame rate are stored as different robots.
 
     Args:
         sources: One folder or URL, or several. `"sample"` is the bundled demos.
@@ -56,26 +59,28 @@ def prepare(
     if isinstance(sources, str | os.PathLike):
         sources = [sources]
     urls = [as_url(source) for source in sources]
-    make_plan = partial(steps.checked_plan, urls, as_url(out), settings.prepare)
+    make_plan = partial(plan_robots, urls, as_url(out), settings.prepare)
     with _resumable():
-        plan = make_plan()
+        plans = make_plan()
         try:
-            return _encode_and_commit(plan, settings, add_facts)
+            return _encode_and_commit(as_url(out), plans, settings, add_facts)
         except FileNotFoundError:
             # If the same command runs twice at once, the first to commit clears the other's unfinished files away.
-            if (plan := make_plan()).new:
+            plans = make_plan()
+            if any(plan.new for plan in plans):
                 raise
-            return _encode_and_commit(plan, settings, add_facts)
+            return _encode_and_commit(as_url(out), plans, settings, add_facts)
 
 
 def prepare_share(sources: Sequence[str], out: str, settings: Settings, share: tuple[int, int]) -> None:
     """Encodes only `share` (I of N) of the parts, as one job of an array does. A later `prepare` commits them."""
     with _resumable():
         try:
-            _encode(steps.checked_plan(sources, out, settings.prepare), settings, share)
+            for plan in plan_robots(sources, out, settings.prepare):
+                _encode(plan, settings, share)
         except FileNotFoundError:
             # Another job has committed these sources, and cleared this one's unfinished files away.
-            if steps.checked_plan(sources, out, settings.prepare).new:
+            if any(plan.new for plan in plan_robots(sources, out, settings.prepare)):
                 raise
 
 
@@ -89,13 +94,23 @@ def _resumable() -> Iterator[None]:
         raise Interrupted("stopped; the same command goes on from the finished parts") from None
 
 
-def _encode_and_commit(plan: PreparePlan, settings: Settings, add_facts: bool) -> PrepareResult:
-    _encode(plan, settings, share=(0, 1))
-    manifest = steps.finish(plan)
-    if add_facts:
-        steps.add_missing_facts(plan)
-    windows = sum(stored.windows for stored in manifest.sources)
-    return PrepareResult(plan.out, manifest.version, windows, steps.summary(plan, manifest))
+def _encode_and_commit(out: str, plans: Sequence[PreparePlan], settings: Settings, add_facts: bool) -> PrepareResult:
+    has_several_robots = any(plan.out != out for plan in plans)
+    if has_several_robots:
+        mark_several_robots(out)
+    windows = 0
+    summaries = []
+    for plan in plans:
+        _encode(plan, settings, share=(0, 1))
+        manifest = steps.finish(plan)
+        if add_facts:
+            steps.add_missing_facts(plan)
+        windows += sum(stored.windows for stored in manifest.sources)
+        if has_several_robots:
+            sizes = f"{manifest.inputs.action_dim} action and {manifest.inputs.state_dim} state values"
+            summaries.append(f"Robot {manifest.robot}, with {sizes}:")
+        summaries.append(steps.summary(plan, manifest))
+    return PrepareResult(out, read_version(out).version, windows, "\n".join(summaries))
 
 
 def _encode(plan: PreparePlan, settings: Settings, share: tuple[int, int]) -> None:

@@ -12,6 +12,7 @@ from wamkit.data_prep.cameras import is_rate_of
 from wamkit.data_prep.encoders import TINY
 from wamkit.data_prep.parts import WINDOW_DEFAULTS
 from wamkit.data_prep.shards import ShardManifest, Source, latest
+from wamkit.data_prep.shards.layout import robot_sets
 from wamkit.data_prep.sources.base import match_camera
 from wamkit.data_prep.sources.clips import ClipsReader
 
@@ -19,20 +20,24 @@ from wamkit.data_prep.sources.clips import ClipsReader
 def check_prepare_settings(settings: Settings, chosen: Iterable[str]) -> None:
     """Raises a UserError if `data.shards` was not made with one of the `prepare` keys among the `chosen` ones."""
     names = [key.removeprefix("prepare.") for key in chosen if key.startswith("prepare.")]
-    manifest = latest(settings.data.shards) if names and settings.data.shards else None
-    if not manifest:
-        return
-    if unmet := [f"prepare.{name}" for name in names if not _is_met(name, settings.prepare, manifest)]:
-        raise UserError(
-            f"{settings.data.shards} was prepared with another {', '.join(unmet)}, which training cannot change; "
-            "leave it out, or prepare the sources with it into a new folder and train on that alone"
-        )
+    for shards in settings.data.shard_urls if names else ():
+        manifests = [manifest for url in robot_sets(shards) if (manifest := latest(url))]
+        # Robots are read in different ways, so one is enough. Training checks what they must share.
+        unmet = [name for name in names if not any(_is_met(name, settings.prepare, m) for m in manifests)]
+        if manifests and unmet:
+            keys = ", ".join(f"prepare.{name}" for name in unmet)
+            raise UserError(
+                f"{shards} was prepared with another {keys}, which training cannot change; "
+                "leave it out, or prepare the sources with it into a new folder and train on that alone"
+            )
 
 
 def _is_met(name: str, prepare: PrepareSettings, manifest: ShardManifest) -> bool:
     inputs = manifest.inputs
     value = getattr(prepare, name)
     sources = [stored.source for stored in manifest.sources]
+    if name == "robot":
+        return value in (None, manifest.robot)
     if name in SourceSettings.model_fields:
         # Sources may have been read in different ways, so one is enough; and `prepare.sources` may overrule all.
         is_overruled = any(name in own.model_fields_set for own in prepare.sources.values())

@@ -12,7 +12,7 @@ from wamkit.configs.settings import Settings
 from wamkit.configs.study import load_study
 from wamkit.configs.system import storage
 from wamkit.configs.system.signals import Interrupted, interruptible
-from wamkit.data_prep.prepare import checked_plan
+from wamkit.data_prep.robots import plan_robots
 from wamkit.data_prep.shards import ShardSet, latest
 from wamkit.launchers.local.isolated import run_command, run_isolated
 from wamkit.launchers.local.processes import run_processes
@@ -86,8 +86,11 @@ def _choose_plan(name: str | None, overrides: Sequence[str], out: str, has_work:
 
 def _do_work(folder: StudyFolder, data: list[str], options: StudyOptions) -> None:
     shared = shared_settings(folder.plan.study, folder.plan.overrides)
-    data, given_shards = sources_and_shards(data, shared)
-    shards = storage.absolute(given_shards or folder.at("shards"))
+    data, ready = sources_and_shards(data, shared)
+    given = ready or shared.data.shard_urls
+    if len(given) > 1 or (ready and data):
+        raise UserError("a study takes sources or one shard set; prepare all of its sources into one --out")
+    shards = storage.absolute(given[0] if given else folder.at("shards"))
     work = StudyWork(folder, shards, "train" in options.steps, "eval" in options.steps, options.robotwin_results)
 
     folder.check_settings(shards)
@@ -122,7 +125,7 @@ def _sources_to_prepare(work: StudyWork, data: list[str], shared: Settings, dry_
         if not folder.plan.study.record or folder.started():
             raise UserError(f"give the demos, or their shards, after the study's name; {work.shards} has none")
         data = [_record_demos(folder, dry_run)]
-    if not data or not checked_plan(data, work.shards, shared.prepare).new:
+    if not data or not any(plan.new for plan in plan_robots(data, work.shards, shared.prepare)):
         return []
     if started := folder.started():
         raise UserError(f"{folder.at(started[0])} began without some of this data; give a new --out")

@@ -1,6 +1,7 @@
 """The whole job of `wam run`: prepare if needed, train, export and publish, here or as a chain of Slurm jobs."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -11,8 +12,9 @@ from wamkit.checkpoints.publish import Release, check_can_publish, publish
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.settings import Settings
 from wamkit.configs.system import storage
-from wamkit.data_prep.prepare import checked_plan
+from wamkit.data_prep.robots import plan_robots
 from wamkit.data_prep.shards import ShardSet, latest
+from wamkit.data_prep.shards.layout import Source, read_version, robot_sets
 from wamkit.launchers.local.placement import this_task
 from wamkit.launchers.slurm import stages
 from wamkit.launchers.slurm.chain import Chain
@@ -32,17 +34,13 @@ class WholeJob(NamedTuple):
 
     settings: Settings  # with `run.dir` and `data.shards` set
     sources: list[str]  # to prepare; none if the shards are ready
+    shards: str  # where they are prepared to
     model_dir: str
 
     @property
     def run_dir(self) -> str:
         """The folder for checkpoints and metrics."""
         return str(self.settings.run.dir)
-
-    @property
-    def shards(self) -> str:
-        """The URL of the shard set."""
-        return str(self.settings.data.shards)
 
 
 def plan_job(settings: Settings, config: str, data: Sequence[str], model_dir: str | None) -> WholeJob:
@@ -51,15 +49,19 @@ def plan_job(settings: Settings, config: str, data: Sequence[str], model_dir: st
     Args:
         settings: As the user gave them.
         config: The preset or file that they came from, which names the run.
-        data: Sources to prepare, or one shard set. Without any, it is `data.shards`, or else the bundled sample.
+        data: Sources to prepare, and ready shard sets. Without any, it is `data.shards`, or else the bundled sample.
         model_dir: Where the model goes, if not in the run's folder.
     """
-    sources, shards = sources_and_shards(data, settings)
-    if not sources and not shards:
-        sources = ["sample"]
-    run_dir = settings.run.dir or f"runs/{_run_name(config, sources or [str(shards)])}"
-    settings = settings.replace({"run.dir": run_dir, "data.shards": shards or storage.join(run_dir, "shards")})
-    return WholeJob(settings, sources, model_dir or storage.join(run_dir, "model"))
+    given = settings.data.shard_urls
+    data = list(data) if data or given else ["sample"]
+    sources, ready = sources_and_shards(data, settings)
+    if sources and len(given) > 1:
+        raise UserError("data.shards lists several shard sets, so it cannot say where sources go; name them as DATA")
+    run_dir = settings.run.dir or f"runs/{_run_name(config, data or given)}"
+    shards = given[0] if given else storage.join(run_dir, "shards")
+    urls = list(given) or ([shards, *ready] if sources else ready)
+    settings = settings.replace({"run.dir": run_dir, "data.shards": urls if len(urls) > 1 else urls[0]})
+    return WholeJob(settings, sources, shards, model_dir or storage.join(run_dir, "model"))
 
 
 def _run_name(config: str, urls: Sequence[str]) -> str:
@@ -83,20 +85,38 @@ def check_job(job: WholeJob, repo: str | None) -> None:
 
 def _check_same_sources(job: WholeJob, checkpoint: store.Checkpoint | None) -> None:
     """A run trains on all of its shard set, so that must hold the named sources and no others."""
-    if not (manifest := latest(job.shards)):
+    if not latest(job.shards):
         return
-    plan = checked_plan(job.sources, job.shards, job.settings.prepare)
-    named = {source.name for source in plan.stored} | {entry.source.name for entry in plan.new}
+    plans = plan_robots(job.sources, job.shards, job.settings.prepare)
+    new = {entry.source.name for plan in plans for entry in plan.new}
+    named = new | {source.name for plan in plans for source in plan.stored}
+    manifests = [read_version(url) for url in robot_sets(job.shards)]
+    found = {entry.source.name for manifest in manifests for entry in manifest.sources}
     if checkpoint:
-        manifest = ShardSet(job.shards, checkpoint.manifest.run.data_version).manifest
-    found = {entry.source.name for entry in manifest.sources}
-    if checkpoint and found != named:
-        raise UserError(f"{job.run_dir} began on other data ({format_list(sorted(found))}); choose another run.dir")
-    if extra := sorted(found - named):
+        began_on = _sources_of_run(job, checkpoint.manifest.run)
+        newest = {entry.source.key for plan in plans for entry in plan.new}
+        newest |= {source.key for plan in plans for source in plan.stored}
+        if newest != {source.key for source in began_on}:
+            raise UserError(_other_data_message(job, sorted(source.name for source in began_on)))
+    elif extra := sorted(found - named):
         raise UserError(
             f"{job.shards} also holds {format_list(extra)}, which would be trained on too; "
             "name every source, give the shards in their place, or choose another data.shards"
         )
+
+
+def _sources_of_run(job: WholeJob, run: store.Run) -> list[Source]:
+    """Returns the sources in `job.shards`, as they were when `run` began."""
+    return [entry.source for entry in ShardSet(job.shards, run.data_version).manifest.sources]
+
+
+def _other_data_message(job: WholeJob, began_on: Sequence[str]) -> str:
+    words = shlex.join([f"data.shards={job.shards}", f"model.init={job.run_dir}", f"run.dir={job.run_dir}-2"])
+    return (
+        f"{job.run_dir} began on other data ({format_list(began_on)}, as it was then); choose another run.dir.\n"
+        f"To go on from its model on today's data, encoding only what has changed, add: {words}\n"
+        "To go on with the run as it began, give its data.shards and run.dir, and no sources."
+    )
 
 
 def run_job(job: WholeJob, repo: str | None) -> None:

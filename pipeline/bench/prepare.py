@@ -19,6 +19,7 @@ from wamkit.configs.settings import Settings
 from wamkit.configs.spec import Inputs, Tile
 from wamkit.data_prep import prepare as steps
 from wamkit.data_prep.encoders import TINY
+from wamkit.data_prep.robots import plan_robots
 from wamkit.data_prep.worker import run_jobs
 from wamkit.pipeline.bench.encoders import vae_flops, write_encoders
 from wamkit.pipeline.bench.measure import (
@@ -89,7 +90,7 @@ def _measure(source: Path, windows: int, settings: Settings, repeats: int, trace
     out = source.with_name("shards")
 
     def prepare() -> None:
-        plan = steps.checked_plan([str(source)], str(out), settings.prepare)
+        (plan,) = plan_robots([str(source)], str(out), settings.prepare)
         run_jobs(plan, steps.begin(plan), device)
         steps.finish(plan)
 
@@ -98,7 +99,7 @@ def _measure(source: Path, windows: int, settings: Settings, repeats: int, trace
         shutil.rmtree(out)
         return seconds
 
-    inputs = steps.check([str(source)], str(out), settings.prepare)
+    inputs = plan_robots([str(source)], str(out), settings.prepare)[0].inputs
     first = timed()
     memory = peak_memory(device)
     figures: Figures = {"first_call_s": round(first, 3), "peak_mb": round(1e9 * memory["peak_host_memory_gb"] / 2**20)}

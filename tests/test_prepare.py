@@ -45,7 +45,7 @@ from wamkit.configs.system.signals import INTERRUPTED
 from wamkit.data_prep import windows as cutting
 from wamkit.data_prep.encoders import fetch_encoders, load_video_encoder
 from wamkit.data_prep.images import tile_images
-from wamkit.data_prep.prepare import check
+from wamkit.data_prep.robots import plan_robots
 from wamkit.data_prep.sources import describe_source, fetch_source, find_sources
 from wamkit.data_prep.sources import folder as folders
 from wamkit.launchers.cli import main
@@ -192,7 +192,7 @@ def test_other_settings_are_refused_without_writing(demos, out, setting, message
     run(demos, out)
     before = stored_files(out)
     with pytest.raises(UserError, match=message):
-        check([str(demos)], str(out), load_settings("tiny", [*SMALL, f"prepare.{setting}"]).prepare)
+        plan_robots([str(demos)], str(out), load_settings("tiny", [*SMALL, f"prepare.{setting}"]).prepare)
     assert stored_files(out) == before
 
 

@@ -14,6 +14,8 @@ TIME_FACTOR = 4  # video frames to a latent frame, after the first
 PATCH = 2  # latent cells to a token, along each side
 # An action or state value with a smaller range counts as constant. Stretching it would make sensor noise a signal.
 MIN_RANGE = 1e-4
+# The fields of `Inputs` that all robots of a run share. Each has the name of its `prepare` setting.
+SHARED_INPUTS = ("prompt", "text_len", "horizon", "video_frames", "frame_stride")
 
 Normalization = Literal["minmax", "meanstd", "quantile"]
 

@@ -82,7 +82,7 @@ def check_meanings(stored: Sequence[shards.Source], new: Sequence[shards.Source]
                 if differences := format_list(_differences(kind, profile, other), 3):
                     raise UserError(
                         f"{source.name} and {name} do not mean the same by their values: {differences}. "
-                        f"Convert one of them, or give each its own shards. If they do mean the same, set "
+                        f"Convert one of them, or give each its own prepare.robot. If they do mean the same, set "
                         f"prepare.sources={{{source.name}: {{trust_values: true}}}}, which also keeps its glitches"
                     )
             earlier[source.name] = profile

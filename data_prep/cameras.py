@@ -61,7 +61,7 @@ def check_frame_rate(reader: SourceReader, fps: float | None) -> None:
     if fps is None or not (reader.fps or isinstance(reader, ClipsReader)):
         raise UserError(f"{url} states no one frame rate; give the robot's with prepare.fps")
     if reader.fps and not isinstance(reader, ClipsReader) and not same_rate(reader.fps, fps):
-        raise UserError(f"{url} runs at {reader.fps:g} fps and the other data at {fps:g}; give it its own --out")
+        raise UserError(f"{url} runs at {reader.fps:g} fps and its robot at {fps:g}; give it its own prepare.robot")
     if configured and not is_rate_of(configured, reader.settings.thin, fps):
         raise UserError(
             f"prepare.fps={configured:g} for {url}, but the data runs at {fps:g}; leave it out. "

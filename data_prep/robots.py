@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import PrepareSettings
-from wamkit.configs.spec import Tile
+from wamkit.configs.spec import SHARED_INPUTS, Tile
 from wamkit.configs.system import storage
 from wamkit.configs.system.retry import storage_errors
 from wamkit.data_prep.cameras import assign_cameras, choose_tiles
@@ -21,11 +21,7 @@ from wamkit.data_prep.sources import FoundSource, SourceReader, find_sources
 from wamkit.data_prep.sources.base import same_rate
 from wamkit.data_prep.sources.clips import ClipsReader
 from wamkit.data_prep.sources.episodes import KINDS
-from wamkit.data_prep.sources.names import match_names
 from wamkit.data_prep.unused import check_used
-
-# The fields of `Inputs` that all robots of a run must share.
-SHARED_INPUTS = ("encoders", "prompt", "text_len", "horizon", "video_frames", "frame_stride")
 
 
 @dataclass
@@ -39,30 +35,26 @@ class _Robot:
     tiles: tuple[Tile, ...] = ()
     fps: float | None = None
     sizes: dict[str, int] = field(default_factory=dict)  # of the action and the state
-    names: dict[str, Sequence[str]] = field(default_factory=dict)
     sources: list[FoundSource] = field(default_factory=list)
 
     @classmethod
     def of_stored(cls, url: str, manifest: ShardManifest) -> "_Robot":
         inputs = manifest.inputs
         sizes = {"action": inputs.action_dim, "state": inputs.state_dim}
-        names: dict[str, Sequence[str]] = {"action": inputs.action_names, "state": inputs.state_names}
-        return cls(url, manifest.robot, bool(manifest.given_robot), manifest, inputs.tiles, inputs.fps, sizes, names)
+        return cls(url, manifest.robot, bool(manifest.given_robot), manifest, inputs.tiles, inputs.fps, sizes)
 
     def holds(self, source: FoundSource) -> bool:
         return bool(self.stored and any(entry.source.name == source.name for entry in self.stored.sources))
 
     def agrees_with(self, reader: SourceReader) -> bool:
-        """A source that lacks actions, a state or names for them agrees with any."""
+        """A source that lacks actions or a state agrees with any size of them."""
         if not self.tiles:  # None of its sources could be opened.
             return True
         if self.fps and reader.fps and not same_rate(self.fps, reader.fps):
             return False
+        if any(len({self.sizes.get(kind, 0), reader.size(kind)} - {0}) > 1 for kind in KINDS):
+            return False
         try:
-            for kind in KINDS:
-                if len({self.sizes.get(kind, 0), reader.size(kind)} - {0}) > 1:
-                    return False
-                match_names(kind, reader.names(kind), self.names.get(kind, ()), "", "")
             assign_cameras(reader, self.tiles)
         except UserError:
             return False
@@ -77,7 +69,6 @@ class _Robot:
         self.fps = self.fps or reader.fps
         for kind in KINDS:
             self.sizes[kind] = self.sizes.get(kind) or reader.size(kind)
-            self.names[kind] = self.names.get(kind) or reader.names(kind)
 
 
 def plan_robots(urls: Sequence[str], out: str, settings: PrepareSettings) -> list[PreparePlan]:
@@ -168,7 +159,7 @@ def _new_robot(name: str, robots: list[_Robot], out: str) -> _Robot:
 
 def _check_shared_inputs(plans: Sequence[PreparePlan], first: ShardManifest, out: str) -> None:
     for plan in plans:
-        for key in SHARED_INPUTS:
+        for key in ("encoders", *SHARED_INPUTS):
             if (held := getattr(first.inputs, key)) != getattr(plan.inputs, key):
                 raise UserError(
                     f"{out} was prepared with prepare.{key}={held}, which its robots must share in order to train "

@@ -254,7 +254,7 @@ def test_what_is_no_source_is_named(tmp_path, out, demos):
     with pytest.raises(UserError, match=r"(?s)nowhere does not exist.*part-00.*unpack them"):
         run([tmp_path / "nowhere", tmp_path / "packed"], out)
     with pytest.raises(UserError, match="differ in action values"):
-        run([demos, DATA / "colours_v21"], out)
+        run([demos, DATA / "colours_v21"], out, "prepare.robot=arm")
     assert not out.exists()
 
 

@@ -153,7 +153,7 @@ def test_all_missing_files_are_listed_before_anything_is_written(demos, tmp_path
     table_of(demos, 2).write_bytes(b"")
     other = write_lerobot(tmp_path / "other", [5], fps=10)
     with pytest.raises(UserError, match=r"(?s)other runs at 10 fps.*000000\.mp4 is missing.*000002\.parquet is empty"):
-        run([demos, other], out)
+        run([demos, other], out, "prepare.robot=arm")
     assert not out.exists()
 
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from wamkit.configs.data import LoaderSettings
-from wamkit.configs.errors import UserError
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.spec import Inputs, Statistics
 from wamkit.configs.system import storage
 from wamkit.data_prep.shards import moments
-from wamkit.data_prep.shards.layout import read_version
+from wamkit.data_prep.shards.layout import read_version, robot_sets
 from wamkit.data_prep.shards.reader import ShardSet
 from wamkit.data_prep.shards.stream import WindowStream
 
@@ -32,6 +32,7 @@ class Dataset(torch.utils.data.Dataset[Item]):
     Args:
         url: The output of `wam prepare`: a folder, or a URL such as `s3://lab/shards`.
         version: The version of its manifest. The default is the newest one at the time of this call.
+        robot: The robot to read, if the shard set holds several.
 
     Attributes:
         url: The shard set's absolute URL.
@@ -40,11 +41,11 @@ class Dataset(torch.utils.data.Dataset[Item]):
         sources: The names of the sources, in the order of their windows.
 
     Raises:
-        UserError: There is no finished shard set at `url`, or it has no such version.
+        UserError: There is no finished shard set at `url`, or it has no such version or robot.
     """
 
-    def __init__(self, url: str | os.PathLike[str], version: int | None = None) -> None:
-        self.url = storage.absolute(os.fspath(url))
+    def __init__(self, url: str | os.PathLike[str], version: int | None = None, *, robot: str | None = None) -> None:
+        self.url = _set_of_robot(storage.absolute(os.fspath(url)), robot)
         manifest = read_version(self.url, version)
         self.version = manifest.version
         self.inputs: Inputs = manifest.inputs
@@ -166,6 +167,16 @@ class _ItemReader:
             "copy": copy,
             "is_augmented": index.source.is_augmented(frame, copy),
         }
+
+
+def _set_of_robot(url: str, robot: str | None) -> str:
+    urls = robot_sets(url)
+    if len(urls) == 1 and robot is None:
+        return url
+    by_name = {read_version(each).robot: each for each in urls}
+    if robot not in by_name:
+        raise UserError(f"{url} holds the robots {format_list(by_name)}; choose one with Dataset(url, robot=NAME)")
+    return by_name[robot]
 
 
 def _read_text(shards: ShardSet, source: int, row: int) -> tuple[str, Tensor]:

@@ -80,7 +80,8 @@ def match_names(kind: str, names: Sequence[str], wanted: Sequence[str], source: 
             f"the {kind} values of {source} are {format_list(names, 20)}, "
             f"and those of {other} are {format_list(wanted, 20)}. "
             "If they are the same quantities in the same units, give each of the first its name from the second, as "
-            f"prepare.sources={{{source}: {{{kind}_names: [...]}}}}; otherwise they cannot be used together"
+            f"prepare.sources={{{source}: {{{kind}_names: [...]}}}}; "
+            "otherwise they are two robots, and each needs its own prepare.robot"
         )
     # A name that repeats, such as `gripper` for both fingers, is matched in turn.
     positions = {name: iter([i for i, found in enumerate(actual) if found == name]) for name in actual}

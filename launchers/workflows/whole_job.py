@@ -13,7 +13,7 @@ from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.settings import Settings
 from wamkit.configs.system import storage
 from wamkit.data_prep.robots import plan_robots
-from wamkit.data_prep.shards import ShardSet, latest
+from wamkit.data_prep.shards import latest
 from wamkit.data_prep.shards.layout import Source, read_version, robot_sets
 from wamkit.launchers.local.placement import this_task
 from wamkit.launchers.slurm import stages
@@ -23,6 +23,7 @@ from wamkit.launchers.workflows.arguments import sources_and_shards
 from wamkit.launchers.workflows.exporting import export
 from wamkit.launchers.workflows.preparation import prepare
 from wamkit.launchers.workflows.training import check_ready_shards, train_task
+from wamkit.pipeline.data.sets import open_sets
 from wamkit.pipeline.training.extensions import check_extensions
 from wamkit.pipeline.training.schedule import plan_batches
 
@@ -107,7 +108,9 @@ def _check_same_sources(job: WholeJob, checkpoint: store.Checkpoint | None) -> N
 
 def _sources_of_run(job: WholeJob, run: store.Run) -> list[Source]:
     """Returns the sources in `job.shards`, as they were when `run` began."""
-    return [entry.source for entry in ShardSet(job.shards, run.data_version).manifest.sources]
+    prepared = robot_sets(storage.absolute(job.shards))
+    sets = [shards for shards in open_sets(job.settings.data, run.data_version) if shards.url in prepared]
+    return [entry.source for shards in sets for entry in shards.manifest.sources]
 
 
 def _other_data_message(job: WholeJob, began_on: Sequence[str]) -> str:
@@ -132,6 +135,8 @@ def run_job(job: WholeJob, repo: str | None) -> None:
         result = train_task(job.settings, task)
     export(job.run_dir, job.model_dir)
     print(f"{result.summary}\nThe model is in {job.model_dir}")
+    if robots := [robot.name for robot in store.read_run(job.run_dir).spec.robots]:
+        print(f"It knows {format_list(robots)}. Choose one with --robot NAME in `wam serve`, `eval` or `export`.")
     if repo:
         print(f"Published (private): {publish(Release(job.model_dir, repo))}")
 

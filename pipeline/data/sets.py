@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from wamkit.configs.data import LoaderSettings
 from wamkit.configs.errors import UserError, format_list
+from wamkit.configs.spec import SHARED_INPUTS
 from wamkit.configs.system import storage
 from wamkit.data_prep.shards import ShardSet
 from wamkit.data_prep.shards.layout import robot_sets
@@ -19,8 +20,6 @@ U = TypeVar("U")
 # The version of a run's one shard set, or of each of several by the name of its first source.
 DataVersion = int | dict[str, int]
 
-# The fields of `Inputs` that all robots of a run share. Each has the name of its `prepare` setting.
-SHARED_INPUTS = ("prompt", "text_len", "horizon", "video_frames", "frame_stride")
 OPENED_AT_ONCE = 32
 
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 
 from wamkit.configs.base import Frozen
 from wamkit.configs.errors import UserError
-from wamkit.configs.files import read_yaml
+from wamkit.configs.files import is_download, read_yaml
 from wamkit.configs.load import validate
 from wamkit.configs.settings import LaunchSettings
 
@@ -217,6 +217,8 @@ def _seconds(text: str) -> int:
 
 def load_cluster(url: str) -> Cluster:
     """Reads and checks the cluster file at `url`."""
+    if is_download(url):
+        raise UserError(f"{url} is a download, and a cluster file holds shell commands; read it, and save a local copy")
     # null means the default, except for `small_memory`, where it leaves the choice to Slurm.
     values = {str(key): value for key, value in read_yaml(url).items() if value is not None or key == "small_memory"}
     return validate(Cluster, values, url)

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class UserError(Exception):
@@ -39,3 +40,8 @@ def format_list(items: Iterable[object], most: int = 8) -> str:
     words = [str(item) for item in items]
     more = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more
+
+
+def describe_value(value: Any) -> str:
+    """Returns an array's type and shape for a message, or the name of any other value's type."""
+    return f"{value.dtype} {list(value.shape)}" if type(value).__name__ == "ndarray" else type(value).__name__

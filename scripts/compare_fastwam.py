@@ -18,7 +18,7 @@ from fastwam_peer import Peer
 from wamkit.configs.errors import UserError
 from wamkit.configs.spec import WINDOW_FRAMES
 from wamkit.data_prep.encoders import TINY
-from wamkit.launchers.cli import report_errors
+from wamkit.launchers.local.exit_status import report_errors
 from wamkit.pipeline.bench import chunk, prepare, step
 from wamkit.pipeline.bench.measure import Figures, device_name, measure, positive, rounded
 from wamkit.pipeline.bench.shapes import (
@@ -31,7 +31,7 @@ PARTS = ["step", "act", "prepare"]
 
 
 class Comparison:
-    """Each public method is a part."""
+    """Times both sides. Each public method is one `--part`, and returns its figures."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
@@ -41,7 +41,8 @@ class Comparison:
 
     def step(self) -> Figures:
         """As `wam bench step`, fed ready latents. The two do not fit one GPU together, so one follows the other."""
-        size, model = training_batch(None, self.settings.train), self.peer.model(self.spec)
+        size = training_batch(None, self.settings.train)
+        model = self.peer.model(self.spec)
         work = step.single_rank_step(model, self.peer.loss(model, self.spec, size), self.settings.train)
         theirs = measure(work, self.device, self.args.repeats)
         del model, work
@@ -50,7 +51,8 @@ class Comparison:
 
     def act(self) -> Figures:
         """Our `Policy.act`, and Fast-WAM's `infer_action` with both experts compiled into CUDA graphs."""
-        model, repeats = self.peer.model(self.spec, with_vae=True), self.args.repeats
+        model = self.peer.model(self.spec, with_vae=True)
+        repeats = self.args.repeats
         work = self.peer.chunk(model, self.spec)
         eager = measure(work, self.device, repeats)
         self.peer.compile(model)
@@ -59,7 +61,7 @@ class Comparison:
         return self._beside(theirs, chunk, [f"--repeats={repeats}"])
 
     def prepare(self) -> Figures:
-        """All of our `prepare`, and Fast-WAM's VAE alone on windows that are ready, which its loader can only slow."""
+        """Times all of our `prepare` against Fast-WAM's VAE alone. Leaving its decoding out favours Fast-WAM."""
         dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
         shape = (self.args.batch, 3, WINDOW_FRAMES, *self.spec.inputs.image_size)
         work = partial(self.peer.vae(dtype).encode, torch.rand(shape, device=self.device, dtype=dtype), self.device)

@@ -20,8 +20,8 @@ from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 
 
 @contextmanager
-def _making(dtype: torch.dtype) -> Iterator[None]:
-    """Weights that were cast afterwards would first take twice the memory."""
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Makes new weights in `dtype`. Casting them afterwards would first take twice the memory."""
     torch.set_default_dtype(dtype)
     try:
         yield
@@ -30,7 +30,7 @@ def _making(dtype: torch.dtype) -> Iterator[None]:
 
 
 class ReadyLatents(nn.Module):
-    """In place of the VAE."""
+    """Stands in for the VAE, and returns random latents at no cost."""
 
     temporal_downsample_factor = TIME_FACTOR
 
@@ -44,7 +44,8 @@ class ReadyLatents(nn.Module):
 
 class Peer:
     def __init__(self, checkout: Path, device: torch.device, precision: str) -> None:
-        self.device, self.dtype = device, DTYPES[precision]
+        self.device = device
+        self.dtype = DTYPES[precision]
         self._config = read_yaml(str(checkout / "configs/model/fastwam.yaml"))
         sys.path.insert(0, str(checkout / "src"))
 
@@ -57,14 +58,14 @@ class Peer:
             return self._class("wan_video_vae", "WanVideoVAE38")(dim=encoders.VAE_WIDTH).to(dtype)
 
     def model(self, spec: ModelSpec, with_vae: bool = False) -> nn.Module:
-        """As its LIBERO recipe has it, with no activation checkpointing. Without a VAE, the latents are ready."""
+        """Returns the model as Fast-WAM's LIBERO recipe builds it. Without a VAE, it is fed ready latents."""
         gc.collect()
         a, inputs = spec.architecture, spec.inputs
         shared = {"num_layers": a.layers, "num_heads": a.heads, "attn_head_dim": a.head_dim, "freq_dim": a.freq_dim}
         shared |= {"text_dim": inputs.text_dim, "action_dim": inputs.action_dim, "use_gradient_checkpointing": False}
         video = self._config["video_dit_config"] | shared | {"hidden_dim": a.width, "ffn_dim": a.ffn}
         action = self._config["action_dit_config"] | shared | {"hidden_dim": a.action_width, "ffn_dim": a.action_ffn}
-        with self.device, _making(self.dtype):
+        with self.device, _default_dtype(self.dtype):
             experts = {
                 "video": self._class("wan_video_dit", "WanVideoDiT")(**video),
                 "action": self._class("action_dit", "ActionDiT")(**action),
@@ -103,7 +104,7 @@ class Peer:
 
     @staticmethod
     def compile(model: Any) -> None:
-        """That commit compiles nothing itself."""
+        """Compiles both experts into CUDA graphs, which Fast-WAM's own code does not do."""
         for owner, name in ((model.mot, "prefill_video_cache"), (model, "_predict_action_noise_with_cache")):
             setattr(owner, name, torch.compile(getattr(owner, name), mode="reduce-overhead", fullgraph=True))
 

@@ -25,7 +25,8 @@ from wamkit.checkpoints.metrics import read_metrics
 ROOT = Path(__file__).parents[1]
 WAM = [sys.executable, "-m", "wamkit.launchers"]
 TRAIN_STEPS = 100
-FP8, SHALLOW = "train.precision=fp8", ["--repeats=1", "model.layers=2"]
+FP8 = "train.precision=fp8"
+SHALLOW = ["--repeats=1", "model.layers=2"]
 # For trying this script itself where there is no GPU.
 REHEARSAL = ["--config=tiny", "model.layers=1", "model.action_steps=2", "train.max_micro_batch=2", "launch.device=cpu"]
 
@@ -62,7 +63,10 @@ FIRST = ("step", "chunk", "train")
 
 class Check:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.args, self.out, self.scratch, self.failed = args, args.out, scratch, {}
+        self.args = args
+        self.out = args.out
+        self.scratch = scratch
+        self.failed: dict[str, str] = {}
         self.sizes = REHEARSAL if args.rehearse else []
         caches = {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "compiled"), "XDG_CACHE_HOME": str(scratch / "home")}
         self.environment = os.environ | caches
@@ -105,7 +109,9 @@ class Check:
 
     def _train(self, name: str) -> None:
         """`wam train` at 12 layers, on the bundled demos at LIBERO's token count. Each run sees the same noise."""
-        shards, run_dir, steps = self.scratch / "shards", self.scratch / name, 3 if self.args.rehearse else TRAIN_STEPS
+        shards = self.scratch / "shards"
+        run_dir = self.scratch / name
+        steps = 3 if self.args.rehearse else TRAIN_STEPS
         side = ["prepare.tile_height=224", "prepare.tile_width=448"]
         sizes = ["prepare.tile_height=32", "prepare.tile_width=32"] if self.args.rehearse else side
         words = ["--config=libero", "prepare.tiles=null", "prepare.encoders=tiny", *sizes, "model.layers=12"]
@@ -119,7 +125,9 @@ class Check:
         (self.out / f"{name}.json").write_text(json.dumps(read_metrics(str(run_dir))[:steps], indent=1))
 
     def _run(self, name: str, command: list[str], until: Callable[[], bool] = lambda: False) -> None:
-        start, log, result = time.monotonic(), self.out / f"{name}.log", self.out / f"{name}.json"
+        start = time.monotonic()
+        log = self.out / f"{name}.log"
+        result = self.out / f"{name}.json"
         gives_json = name not in (*TESTS, "shards", *TRAINING) and not name.startswith("compile-")
         with log.open("w") as errors, result.open("w") if gives_json else nullcontext(errors) as output:
             process = subprocess.Popen(command, stdout=output, stderr=errors, env=self.environment, process_group=0)

@@ -1,5 +1,7 @@
 import hashlib
+import json
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -158,3 +160,17 @@ def test_other_or_damaged_weights_are_refused(wan, tmp_path):
     shutil.rmtree(other / "tokenizer")
     with pytest.raises(UserError, match="no complete tokenizer"):
         fetch_encoders(str(other))
+
+
+def test_code_that_a_tokenizer_names_is_never_run(wan, tmp_path, monkeypatch):
+    from wamkit.data_prep.encoders.wan import Umt5
+
+    folder = shutil.copytree(wan, tmp_path / "wan")
+    config = folder / "tokenizer/tokenizer_config.json"
+    custom = {"tokenizer_class": "Mine", "auto_map": {"AutoTokenizer": ["mine.Mine", None]}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | custom))
+    (folder / "tokenizer/mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    monkeypatch.setattr("builtins.input", lambda *_: "y")
+    with suppress(Exception):  # transformers either refuses, or takes its own tokenizer.
+        Umt5(folder, "{task}", 8, torch.device("cpu"))
+    assert not (tmp_path / "ran").exists()

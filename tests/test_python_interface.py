@@ -18,6 +18,7 @@ from support import DATA
 import wamkit
 from wamkit import Callback, Interrupted, UserError, evaluate, export, load_settings, prepare, train
 from wamkit.configs import extensions
+from wamkit.launchers.cli import main
 from wamkit.launchers.slurm.code_copy import copy_code
 
 
@@ -69,10 +70,28 @@ class StopsItself(Callback):
 def test_a_stopped_run_raises_and_the_same_call_goes_on(settings):
     with pytest.raises(UserError, match=r"data\.shards"):
         train(settings.replace({"data.shards": None}))
+    environment = dict(os.environ)
     settings = settings.replace({"train.callbacks": [f"{__name__}:StopsItself"]})
     with pytest.raises(Interrupted, match="goes on after step 2"):
         train(settings)
     assert [line["step"] for line in train(settings).metrics] == [1, 2, 3]
+    assert os.environ.get("GLOO_SOCKET_IFNAME") == environment.get("GLOO_SOCKET_IFNAME")
+
+
+class FailsAtTheEnd(Callback):
+    def on_checkpoint(self, step, url):
+        raise OSError("no upload")
+
+
+def test_a_callback_that_fails_on_the_last_checkpoint_is_not_promised_another_try(settings):
+    with pytest.raises(UserError, match="No callback runs for a finished run"):
+        train(settings.replace({"train.callbacks": [f"{__name__}:FailsAtTheEnd"]}))
+
+
+@pytest.mark.parametrize("words", ["study {0}/study.json --out={0}", "plan --cluster={0}/cluster.yaml"])
+def test_a_downloaded_study_or_cluster_file_is_refused_unread(words, capsys):
+    assert main(words.format("http://127.0.0.1:9/lab").split()) == 1
+    assert "copy" in capsys.readouterr().err
 
 
 def test_a_script_without_a_main_guard_runs_once_although_workers_start(tmp_path):

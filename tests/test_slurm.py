@@ -201,7 +201,8 @@ def test_a_chain_prepares_trains_and_exports_from_its_own_copy_of_the_code(tmp_p
 def test_extensions_reach_every_job_as_they_were_when_it_was_queued(tmp_path):
     """An installed package, and a module in the working directory with a module that it imports."""
     here = {"env": install_reach(tmp_path), "cwd": tmp_path}
-    (tmp_path / "wording.py").write_text("TEXT = 'the hook ran'")
+    (tmp_path / "wording.py").write_text("TEXT = open(__file__.replace('.py', '.txt')).read()")
+    (tmp_path / "wording.txt").write_text("the hook ran")
     hook = "import wamkit, wording\nclass Say(wamkit.Callback):\n  def on_start(self): print(wording.TEXT)"
     (tmp_path / "hooks.py").write_text(hook)
     cluster = cluster_file(tmp_path, prepare_jobs=1, sbatch={"hold": True})

@@ -54,7 +54,8 @@ class Umt5(TextEncoder):
     def __init__(self, folder: Path, prompt: str, text_len: int, device: torch.device) -> None:
         super().__init__(prompt, text_len)
         self.device = device
-        self.tokenizer = AutoTokenizer.from_pretrained(folder / "tokenizer")
+        # A model folder chooses this repository, so the code that its tokenizer may name must never run.
+        self.tokenizer = AutoTokenizer.from_pretrained(folder / "tokenizer", trust_remote_code=False)
         # It is bf16 on a CPU too, since the released checkpoints were trained on that, and float32 would take 22 GB.
         model = UMT5EncoderModel.from_pretrained(folder / "text_encoder", dtype=TEXT_DTYPE, use_safetensors=True)
         self.model = model.to(device).requires_grad_(False)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from wamkit.configs.errors import UserError
+from wamkit.configs.errors import UserError, describe_value
 from wamkit.data_prep.sources.episodes import (
     BrokenEpisode,
     EpisodeRows,
@@ -62,7 +62,7 @@ def check_storable(reader: Any) -> None:
 def check_episodes(reader: object, episodes: Iterable[Any]) -> list[SourceEpisode]:
     """Returns the `episodes` that `reader` listed, with their numbers and lengths as plain integers."""
     if not isinstance(episodes, Iterable):
-        raise reader_fault(reader, f"episodes() must return a list of SourceEpisode, not {_describe(episodes)}")
+        raise reader_fault(reader, f"episodes() must return a list of SourceEpisode, not {describe_value(episodes)}")
     checked: list[SourceEpisode] = []
     for episode in episodes:
         if not _is_episode(episode):
@@ -82,7 +82,7 @@ def check_episodes(reader: object, episodes: Iterable[Any]) -> list[SourceEpisod
 def check_rows(reader: object, episode: SourceEpisode, rows: Any) -> EpisodeRows:
     """Returns the `rows` that `reader` gave for `episode`, with its actions and states as float32."""
     if not isinstance(rows, EpisodeRows):
-        raise reader_fault(reader, f"rows() must return EpisodeRows, not {_describe(rows)}")
+        raise reader_fault(reader, f"rows() must return EpisodeRows, not {describe_value(rows)}")
     if not (isinstance(rows.task, str) and _is_strings(rows.instructions)):
         raise reader_fault(reader, "rows() must give `task` as a str, and `instructions` as a list of one str a frame")
     if len(rows.instructions) != episode.length:
@@ -95,7 +95,7 @@ def check_rows(reader: object, episode: SourceEpisode, rows: Any) -> EpisodeRows
 def check_frames(reader: object, request: FrameRequest, frames: Iterable[Any]) -> Frames:
     """Yields the `frames` that `reader` gave for `request`, and checks their type, shape and number."""
     if not isinstance(frames, Iterable):
-        raise reader_fault(reader, f"frames() must yield arrays, but it returned {_describe(frames)}")
+        raise reader_fault(reader, f"frames() must yield arrays, but it returned {describe_value(frames)}")
     # Frames are held for a while, and another package's reader might decode them all into one buffer.
     must_copy = not is_built_in(type(reader))
     expected = len(request.wanted)
@@ -106,7 +106,7 @@ def check_frames(reader: object, request: FrameRequest, frames: Iterable[Any]) -
             if count > expected:
                 raise reader_fault(reader, f"frames() gave too many frames {asked}")
             if not _is_frame(frame):
-                raise reader_fault(reader, f"frames() must yield uint8 [height, width, 3], not {_describe(frame)}")
+                raise reader_fault(reader, f"frames() must yield uint8 [height, width, 3], not {describe_value(frame)}")
             yield frame.copy() if must_copy else frame
     finally:
         if hasattr(frames, "close"):
@@ -119,7 +119,9 @@ def _check_values(reader: object, name: str, values: Any, length: int) -> np.nda
     if values is None:
         return None
     if not (isinstance(values, np.ndarray) and values.ndim == 2 and values.dtype.kind in "fiub"):
-        raise reader_fault(reader, f"`{name}` must be an array of numbers, [frames, size], not {_describe(values)}")
+        raise reader_fault(
+            reader, f"`{name}` must be an array of numbers, [frames, size], not {describe_value(values)}"
+        )
     return join_columns({f"`{name}`": values}, length)
 
 
@@ -139,7 +141,3 @@ def _is_strings(items: Any) -> bool:
     if isinstance(items, str) or not isinstance(items, Sequence):
         return False
     return all(issubclass(item_type, str) for item_type in set(map(type, items)))
-
-
-def _describe(value: object) -> str:
-    return f"{value.dtype} {list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__

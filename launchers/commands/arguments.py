@@ -2,7 +2,6 @@
 
 import argparse
 import re
-from collections.abc import Mapping
 from typing import Any, get_args
 
 from pydantic import BaseModel
@@ -94,17 +93,3 @@ def parse_share(text: str) -> tuple[int, int]:
     if not match or int(match[1]) >= int(match[2]):
         raise argparse.ArgumentTypeError(f"{text} is not I/N with I from 0 to N − 1, such as 0/8")
     return int(match[1]), int(match[2])
-
-
-def as_words(options: Mapping[str, object]) -> list[str]:
-    """Returns `options` as the words of a command line. Those that are None or False are left out."""
-    words = []
-    for key, value in options.items():
-        flag = f"--{key.replace('_', '-')}"
-        if value is True:
-            words.append(flag)
-        elif isinstance(value, list | tuple):
-            words.append(f"{flag}={','.join(value)}")
-        elif value is not None and value is not False:
-            words.append(f"{flag}={value}")
-    return words

@@ -1,5 +1,6 @@
 """Copies wamkit and the user's extensions for a job, so that later edits and upgrades do not change that job."""
 
+import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import wamkit
 from wamkit.configs import extensions
 
 PACKAGES = ("checkpoints", "configs", "data_prep", "launchers", "pipeline")
+SITE_FOLDERS = ("site-packages", "dist-packages")
 MAX_COPIED_BYTES = 1 << 20  # An extension's larger files, such as weights or meshes, are linked to.
 
 
@@ -35,10 +37,11 @@ def copy_code(folder: Path) -> None:
                 _copy_package(path, folder / name)
             else:
                 shutil.copy(path, folder)
+                _link_data_beside(path, folder)
 
 
 def _copy_entry_points(package: Distribution, folder: Path) -> None:
-    """Python reads the first record of a package that it finds, so this one hides the installed one."""
+    """Writes the package's entry points into `folder`, where Python finds them before the installed ones."""
     record = folder / f"{package.name.replace('-', '_')}-{package.version}.dist-info"
     record.mkdir(exist_ok=True)
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package.name}\nVersion: {package.version}\n")
@@ -47,8 +50,7 @@ def _copy_entry_points(package: Distribution, folder: Path) -> None:
 
 def _with_siblings(module: ModuleType) -> dict[str, ModuleType]:
     """Returns a top-level module and, unless it is an installed package, the imported modules that lie beside it."""
-    folders = {path.parent for path in _paths_of(module)}
-    folders = {folder for folder in folders if folder.name not in ("site-packages", "dist-packages")}
+    folders = {path.parent for path in _paths_of(module) if path.parent.name not in SITE_FOLDERS}
     found = {module.__name__: module}
     for name, other in list(sys.modules.items()):
         is_top_level = "." not in name and name not in ("wamkit", "__main__", "__mp_main__")
@@ -64,6 +66,18 @@ def _paths_of(module: ModuleType) -> Iterator[Path]:
         yield from (Path(folder).absolute() for folder in spec.submodule_search_locations)
     elif spec and spec.has_location:
         yield Path(spec.origin).absolute()
+
+
+def _link_data_beside(module: Path, folder: Path) -> None:
+    """A plain module may open files beside its own `__file__`, which in a job is the copy in `folder`."""
+    if module.parent.name in SITE_FOLDERS:
+        return
+    for path in module.parent.iterdir():
+        # Anything importable would hide an installed package of the same name.
+        is_importable = path.suffix in (".py", ".so") or any(path.glob("*.py"))
+        is_data = not (is_importable or path.name.startswith((".", "__")) or path.name.endswith("-info"))
+        if is_data and not os.path.lexists(folder / path.name):
+            (folder / path.name).symlink_to(path)
 
 
 def _copy_package(source: Path, target: Path) -> None:

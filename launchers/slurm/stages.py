@@ -12,10 +12,10 @@ from wamkit.configs.settings import Settings
 from wamkit.configs.spec import Inputs, ModelSpec
 from wamkit.data_prep.encoders import TINY, fetch_encoders
 from wamkit.data_prep.prepare import checked_plan
-from wamkit.launchers.commands.arguments import as_words
 from wamkit.launchers.slurm.aws_keys import warn_of_expiring_keys
 from wamkit.launchers.slurm.chain import Chain
 from wamkit.launchers.slurm.request import Stage
+from wamkit.launchers.workflows.arguments import as_words
 from wamkit.launchers.workflows.downloads import fetch_for_prepare
 from wamkit.launchers.workflows.model_source import ModelSource
 from wamkit.pipeline.inference.client import is_address

@@ -1,7 +1,7 @@
 """Checks and sorts the arguments that several workflows take."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.settings import Settings
@@ -32,3 +32,17 @@ def sources_and_shards(data: Sequence[str], settings: Settings) -> tuple[list[st
     if may_be_shards and is_shard_set(data[0]):
         return [], data[0]
     return list(data), settings.data.shards
+
+
+def as_words(options: Mapping[str, object]) -> list[str]:
+    """Returns `options` as the words of a command line. Those that are None or False are left out."""
+    words = []
+    for key, value in options.items():
+        flag = f"--{key.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+        elif isinstance(value, list | tuple):
+            words.append(f"{flag}={','.join(value)}")
+        elif value is not None and value is not False:
+            words.append(f"{flag}={value}")
+    return words

@@ -18,6 +18,7 @@ from wamkit.data_prep.plan import PreparePlan
 from wamkit.data_prep.worker import PartJob, run_jobs
 from wamkit.launchers.local.processes import run_processes
 from wamkit.launchers.workflows.arguments import Url, as_url, require_settings
+from wamkit.launchers.workflows.caller import restoring_process
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ def prepare(sources: Url | Sequence[Url], out: Url, settings: Settings | None = 
         sources = [sources]
     urls = [as_url(source) for source in sources]
     make_plan = partial(steps.checked_plan, urls, as_url(out), settings.prepare)
-    with _resumable():
+    with restoring_process(), _resumable():
         plan = make_plan()
         try:
             return _encode_and_commit(plan, settings)

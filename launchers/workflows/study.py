@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from wamkit.checkpoints.folder import read_model
 from wamkit.configs.errors import UserError, format_list
+from wamkit.configs.files import is_download
 from wamkit.configs.keys import dotted, parse_overrides
 from wamkit.configs.settings import Settings
 from wamkit.configs.study import load_study
@@ -69,6 +70,8 @@ def run_study(name: str | None, data: Sequence[str], overrides: Sequence[str], o
 def _choose_plan(name: str | None, overrides: Sequence[str], out: str, has_work: bool) -> StudyPlan:
     if not name and (has_work or overrides):
         raise UserError("name the study: metaworld, libero, robotwin, draws or a file")
+    if has_work and is_download(out):
+        raise UserError(f"a study on the Hub or the web may name code to import; go on in your own copy of {out}")
     url = storage.absolute(out)
     plan = None
     if name and storage.absolute(name) == storage.join(url, PLAN):

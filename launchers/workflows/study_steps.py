@@ -11,13 +11,13 @@ from wamkit.configs.spec import Inputs
 from wamkit.configs.system import storage
 from wamkit.data_prep.encoders import fetch_encoders
 from wamkit.data_prep.shards import ShardSet
-from wamkit.launchers.commands.arguments import as_words
 from wamkit.launchers.local.isolated import run_command
 from wamkit.launchers.slurm import stages
 from wamkit.launchers.slurm.aws_keys import warn_of_expiring_keys
 from wamkit.launchers.slurm.chain import Chain
 from wamkit.launchers.slurm.client import SlurmError, call_with_retries
 from wamkit.launchers.slurm.request import Stage
+from wamkit.launchers.workflows.arguments import as_words
 from wamkit.launchers.workflows.study_checks import check_actions
 from wamkit.pipeline.study.folder import StudyFolder
 from wamkit.pipeline.study.plan import Cell

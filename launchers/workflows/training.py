@@ -1,7 +1,5 @@
 """Trains on this machine, or as this machine's share of a job that `srun` or `torchrun` has started."""
 
-import gc
-import sys
 import threading
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +10,7 @@ from wamkit.configs.system.signals import Interrupted, on_stop_signal
 from wamkit.launchers.local.placement import Task, this_task
 from wamkit.launchers.local.processes import run_processes
 from wamkit.launchers.workflows.arguments import require_settings
+from wamkit.launchers.workflows.caller import restoring_process
 from wamkit.pipeline.training.schedule import plan_batches
 
 
@@ -55,7 +54,7 @@ def train(settings: Settings) -> TrainResult:
         OSError: The disk or the object store failed. Earlier checkpoints are intact.
     """
     check_ready_shards(require_settings(settings))
-    with this_task(settings.launch) as task:
+    with restoring_process(), this_task(settings.launch) as task:
         return train_task(settings, task)
 
 
@@ -75,8 +74,6 @@ def train_task(settings: Settings, task: Task) -> TrainResult:
         run_processes(partial(_train_rank, settings, task), task.processes)
     except Interrupted:
         raise Interrupted(_describe_stop(run_dir) if task.number == 0 else "") from None
-    finally:
-        _free_gpu_memory()
     return TrainResult(run_dir, read_metrics(run_dir) if task.number == 0 else [])
 
 
@@ -103,10 +100,3 @@ def _describe_stop(run_dir: str) -> str:
     from wamkit.checkpoints.store import committed_steps
 
     return f"Stopped. The same command goes on after step {max(committed_steps(run_dir), default=0)}."
-
-
-def _free_gpu_memory() -> None:
-    """After a rank has run in this process, the caller may want the GPU for a policy."""
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        gc.collect()
-        torch.cuda.empty_cache()

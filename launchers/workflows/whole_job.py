@@ -63,7 +63,7 @@ def plan_job(settings: Settings, config: str, data: Sequence[str], model_dir: st
 
 
 def _run_name(config: str, urls: Sequence[str]) -> str:
-    """The data is part of the name, so that other data never meets a finished run."""
+    """Returns a name for the config and the data together, so that each dataset gets a run of its own."""
     paths = [PurePosixPath(storage.absolute(url)) for url in urls if url != "sample"]
     names = [f"{path.parent.name}-shards" if path.name == "shards" else path.name for path in paths]
     return re.sub(r"[^\w.+-]", "_", "-".join([PurePosixPath(config).stem, *names]))[:MAX_NAME]

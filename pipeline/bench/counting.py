@@ -91,7 +91,7 @@ class WorkCounter(TorchDispatchMode):
 
 
 def _bytes_touched(value: object) -> int:
-    """A broadcast tensor is read once."""
+    """Returns the bytes that reading `value` moves. For a broadcast tensor, that is only its storage."""
     return min(value.nbytes, value.untyped_storage().nbytes()) if isinstance(value, Tensor) else 0
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from wamkit.configs.errors import UserError
+from wamkit.configs.errors import UserError, describe_value
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode, Scene, Simulator
 from wamkit.pipeline.evaluation.results import Outcome
 from wamkit.pipeline.evaluation.video import side_by_side, write_video
@@ -141,11 +141,11 @@ def _observe(simulator: Simulator) -> tuple[Mapping[str, np.ndarray], np.ndarray
     for camera, image in images.items():
         is_rgb = isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,)
         if not is_rgb or not image.size:
-            raise UserError(f"{method} should give {camera} as uint8 [height, width, 3], not {_describe(image)}")
+            raise UserError(f"{method} should give {camera} as uint8 [height, width, 3], not {describe_value(image)}")
     if state is None:
         return images, None
     if not (isinstance(state, np.ndarray) and state.ndim == 1 and state.dtype.kind in "biuf"):
-        raise UserError(f"{method} should give the state as a NumPy vector or None, not {_describe(state)}")
+        raise UserError(f"{method} should give the state as a NumPy vector or None, not {describe_value(state)}")
     if not np.isfinite(state).all():
         raise FloatingPointError("the robot's state is not finite")
     return images, state
@@ -157,10 +157,6 @@ def _advance(simulator: Simulator, action: np.ndarray, render: bool) -> bool:
     if not isinstance(succeeded, bool | np.bool_):
         raise UserError(
             f"{type(simulator).__name__}.advance() should return whether the task has succeeded, "
-            f"as True or False, not {_describe(succeeded)}"
+            f"as True or False, not {describe_value(succeeded)}"
         )
     return bool(succeeded)
-
-
-def _describe(value: object) -> str:
-    return f"{value.dtype} {list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__

@@ -132,7 +132,8 @@ class Footprint:
         # A token keeps this many tensors of the model's width, of the attention's width and of the ffn's width.
         if compiled:
             # The compiler cannot see through a sum over tensor-parallel peers, so it keeps more around each.
-            widths, inners, ffns = 6 if tensor_size == 1 else 10, 10, 1
+            widths = 6 if tensor_size == 1 else 10
+            inners, ffns = 10, 1
         else:
             widths, inners, ffns = 10, 21, 2  # Those of the q and k norms are in float32, and count twice.
         block = video * (widths * model.width + inners * inner + ffns * model.ffn / tensor_size)

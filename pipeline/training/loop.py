@@ -96,7 +96,13 @@ class _Trainer:
         finally:
             self._announce_checkpoints()
             self.callbacks.call("on_end", self.progress.step, finished)
-        if failure := self.ranks.first_message(self.callbacks.failure):
+        failure = self.ranks.first_message(self.callbacks.failure)
+        if failure and finished:
+            raise UserError(
+                f"{failure}. The run is finished, and its last checkpoint is safe in {self.lock.run_dir}. "
+                "No callback runs for a finished run, so do by hand what this one has left undone"
+            )
+        if failure:
             raise UserError(
                 f"{failure}. Training stopped after step {self.progress.step}, and lost nothing. "
                 "Mend the callback or take it out of train.callbacks, and run the command again"

@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 START_SECONDS = 1800  # The first heartbeat may come this much later, because of downloads and slow file systems.
 
+_first_device_type: dict[int, str] = {}  # by process id
+
 
 class Placement(NamedTuple):
     """A process's place in its job."""
@@ -99,10 +101,13 @@ def join_ranks(placement: Placement, settings: Settings) -> Iterator[Ranks]:
         UserError: The other ranks cannot be reached, or one of them is lost.
     """
     device = choose_device(settings.launch.device, placement.local_rank)
+    if _first_device_type.setdefault(os.getpid(), device.type) != device.type:
+        raise UserError(f"DeepSpeed keeps its first device, so start a new Python process to train on {device.type}")
     # DeepSpeed reads both variables, and the first already when it is imported.
     os.environ |= {"DS_ACCELERATOR": device.type, "LOCAL_RANK": str(device.index or 0)}
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.cuda.reset_peak_memory_stats(device)  # `memory_gb` must not report earlier work in this process.
     seconds = 60 * settings.parallel.timeout_minutes
     # The watchdog should fire before this timeout, since it can say where the rank is stuck.
     timeout = timedelta(seconds=seconds + START_SECONDS + 60)

@@ -4,10 +4,12 @@ Only what a user types or installs may be loaded. Never pass a name that was rea
 a download.
 """
 
+import difflib
 import inspect
 import re
 import sys
 from functools import cache
+from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Generic, TypeVar, cast
@@ -50,17 +52,14 @@ class ExtensionPoint(Generic[T]):
         """
         choice = f"{setting} {name}" if setting.startswith("--") else f"{setting}={name}"
         point = self._from_reference(name, choice) if ":" in name else self._from_name(name, choice)
-        try:
-            found = point.load()
-        except (ImportError, AttributeError) as error:
-            raise UserError(
-                f"{choice} cannot be imported ({error}); install its package, or run from the folder that holds it"
-            ) from error
+        found = _import(point, choice)
         if not (isinstance(found, type) and issubclass(found, self.base)):
             raise UserError(f"{choice} should be a subclass of wamkit.{self.base.__name__}")
         if inspect.isabstract(found):
             missing = sorted(vars(found)["__abstractmethods__"])
             raise UserError(f"{choice} must define {' and '.join(missing)}")
+        if not point.module.startswith("wamkit."):
+            _check_overrides(found, choice)
         loaded.add(point)
         return cast(type[T], found)
 
@@ -75,7 +74,7 @@ class ExtensionPoint(Generic[T]):
         raise UserError(f"{choice} is unknown; {suggest(name, self.names())} (a class of your own is module:Name)")
 
     def _from_reference(self, reference: str, choice: str) -> EntryPoint:
-        if not REFERENCE.fullmatch(reference):
+        if not REFERENCE.fullmatch(reference) or ".py:" in reference:
             raise UserError(f"{choice} should be module:Name, as in my_lab.losses:SmoothLoss, with no path or .py")
         if reference.startswith("__main__:"):
             raise UserError(f"{choice}: other processes cannot import your script; move the class to a module")
@@ -83,6 +82,40 @@ class ExtensionPoint(Generic[T]):
         if str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))
         return EntryPoint(reference, reference, self.group)
+
+
+def _import(point: EntryPoint, choice: str) -> object:
+    try:
+        module = import_module(point.module)
+    except SyntaxError as error:
+        raise UserError(f"{choice} cannot be imported: {error.filename}, line {error.lineno}: {error.msg}") from error
+    except ImportError as error:
+        remedy = "install what is missing, or run from the folder that holds it"
+        raise UserError(f"{choice} cannot be imported ({error}); {remedy}") from error
+    try:
+        return point.load()
+    except AttributeError:
+        classes = [name for name, _ in inspect.getmembers(module, inspect.isclass)]
+        raise UserError(f"{choice}: {point.module} has no {point.attr}; {suggest(point.attr, classes)}") from None
+
+
+def _check_overrides(cls: type, choice: str) -> None:
+    """Refuses a misspelt override, such as `loss` for `losses`, since wamkit's own method would run in its place."""
+    ours: dict[str, object] = {}
+    theirs: dict[str, object] = {}
+    for base in reversed(cls.__mro__):
+        members = {name: member for name, member in vars(base).items() if not name.startswith("_")}
+        methods = {name: member for name, member in members.items() if inspect.isroutine(member)}
+        (ours if base.__module__.startswith("wamkit.") else theirs).update(methods)
+    for name, method in theirs.items():
+        if isinstance(ours.get(name), classmethod) and inspect.isfunction(method):
+            raise UserError(f"{choice} must mark {name} with @classmethod")
+        similar = difflib.get_close_matches(name, ours.keys() - theirs.keys(), n=1, cutoff=0.8)
+        if similar and name not in ours:
+            raise UserError(
+                f"{choice} defines {name}, which wamkit never calls; did you mean {similar[0]}? "
+                "If it is a helper of your own, begin its name with an underscore"
+            )
 
 
 @cache

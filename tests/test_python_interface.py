@@ -115,6 +115,11 @@ def test_crashed_episodes_raise_and_keep_the_other_results(tmp_path, monkeypatch
     assert (raised.value.results["successes"], raised.value.results["crashed"]) == (1, 1)
 
 
+class Typo(wamkit.FlowLoss):
+    def loss(self, batch, output):
+        return {}
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -125,7 +130,13 @@ def test_crashed_episodes_raise_and_keep_the_other_results(tmp_path, monkeypatch
         (lambda: evaluate("model", out="out", trails=3), "did you mean trials"),
         (lambda: evaluate(object(), out="out"), "path or URL"),
         (lambda: evaluate("model", "metawrld", out="out"), "did you mean metaworld"),
-        (lambda: evaluate("model", "lab.py:Bench", out="out"), "cannot be imported"),
+        (lambda: evaluate("model", "lab:Bench", out="out"), "cannot be imported"),
+        (lambda: evaluate("model", "lab.py:Bench", out="out"), "no path or .py"),
+        (lambda: evaluate("model", "scripted:Lime", out="out"), "did you mean Line"),
+        (
+            lambda: train(load_settings("tiny", ["run.dir=r", f"train.objective={__name__}:Typo"])),
+            "did you mean losses",
+        ),
         (lambda: evaluate("model", "lab/bench.py:Bench", out="out"), "module:Name"),
         (lambda: evaluate("model", "__main__:Bench", out="out"), "move the class to a module"),
         (lambda: evaluate("model", "os:getcwd", out="out"), "subclass of wamkit.Benchmark"),

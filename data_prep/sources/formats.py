@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from wamkit.configs.errors import format_list
 from wamkit.data_prep.sources.folder import SourceFolder
 
-CONVERT = "convert the demos to LeRobot v2 or v3"
+CONVERT = "convert the demos to LeRobot v2 or v3, or write a reader for them (docs/extending/readers.md)"
 SNIFFED_FILES = 32
 SNIFFED_BYTES = 1 << 16
 

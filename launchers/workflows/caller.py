@@ -21,6 +21,7 @@ def restoring_process() -> Iterator[None]:
             os.environ.pop(name, None)
             if value is not None:
                 os.environ[name] = value
+        # A DataLoader's forked worker would hang if it were the one to free a finished run's process groups.
+        gc.collect()
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-            gc.collect()
             torch.cuda.empty_cache()

@@ -20,6 +20,7 @@ from wamkit.data_prep.shards.layout import read_version
 from wamkit.data_prep.worker import PartJob, run_jobs
 from wamkit.launchers.local.processes import run_processes
 from wamkit.launchers.workflows.arguments import Url, as_url, require_settings
+from wamkit.launchers.workflows.caller import restoring_process
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def prepare(
         sources = [sources]
     urls = [as_url(source) for source in sources]
     make_plan = partial(plan_robots, urls, as_url(out), settings.prepare)
-    with _resumable():
+    with restoring_process(), _resumable():
         plans = make_plan()
         try:
             return _encode_and_commit(as_url(out), plans, settings, add_facts)

@@ -201,8 +201,8 @@ def test_workers_outlast_stop_signals_but_not_the_trainer(url, ending):
 
 def test_the_benchmark_reads_through_a_slow_s3_and_tidies_up(s3, capsys):
     options = ["--at", s3, "--latency-ms", "50", "--concurrency", "2", "--batch", "2", "--seconds", "0.5"]
-    assert main(["bench", "loader", *options, "--windows", "1000000", "--instructions", "50000"]) == 0
+    assert main(["bench", "loader", *options, "--windows", "1000000", "--instructions", "50000", "--robots", "3"]) == 0
     figures = json.loads(capsys.readouterr().out)
     # Two requests a window and two at a time allow 20 a second; prefetching can add a few.
     assert figures["windows"] == 1_000_000 and 0 < figures["windows_per_second"] < 40
-    assert storage.locate(s3)[0].du(s3) == 0
+    assert figures["robots"] == 3 and storage.locate(s3)[0].du(s3) == 0

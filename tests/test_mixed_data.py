@@ -265,3 +265,15 @@ def test_idle_windows_are_trimmed(recorded):
     assert Counter((mark, frame) for mark, _, frame, _ in places(epoch(data))) == dict.fromkeys(frames, 4)
     assert {place[2:] for place in places(validation(data)) if place[0] == 2} == {(0, 0)}, "the nearest clean window"
     assert "trimmed as idle: 56 windows of arm" in data.describe()
+
+
+def test_validation_episodes_last_while_a_source_gains_and_loses_episodes(tmp_path):
+    keys, sides = [], {}
+    # Episodes are added, then the first are removed and the rest renumbered, with another instruction.
+    for first, count, task in ((0, 12, "pick"), (0, 30, "pick"), (5, 45, "lift"), (5, 60, "lift")):
+        details = {"replaces": list(keys)} if keys else {}
+        keys.append(add_robot(tmp_path, "arm", 1, episodes=[(task, 1)] * count, details=details, first=first).key)
+        data = dataset(str(tmp_path), validation_share=0.25)
+        today = dict.fromkeys(episodes(epoch(data)), "training") | dict.fromkeys(episodes(validation(data)), "held")
+        assert len(today) == count and all(sides.setdefault(episode, side) == side for episode, side in today.items())
+    assert 9 <= Counter(sides.values())["held"] <= 24

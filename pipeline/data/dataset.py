@@ -10,6 +10,7 @@ from wamkit.configs.model import Architecture
 from wamkit.configs.spec import ModelSpec, RobotSpec, Scaling
 from wamkit.data_prep.shards.layout import digest
 from wamkit.pipeline.data.filters import filter_episodes
+from wamkit.pipeline.data.history import lasting_validation
 from wamkit.pipeline.data.names import check_settings, is_video_alone, name_meanings, name_sources
 from wamkit.pipeline.data.order import EpisodePool
 from wamkit.pipeline.data.pools import count_samples, make_pool, mix_video, weighted
@@ -155,7 +156,16 @@ class TrainingData:
         roles: dict[int, np.ndarray] = {}
         for robot in self._all_robots:
             excluded = [self._filtered.excluded[source] for source in robot.sources]
-            drawn = assign_roles(robot.indexes, self._by_source, seed, format_1, self._video_alone, excluded)
+            held_out = lasting_validation(robot, self._by_source, seed, self._video_alone)
+            drawn = assign_roles(
+                robot.indexes,
+                self._by_source,
+                seed,
+                format_1=format_1,
+                video_alone=self._video_alone,
+                excluded=excluded,
+                validation=held_out,
+            )
             roles.update(zip(robot.sources, drawn, strict=True))
         self._roles = [roles[source] for source in sorted(roles)]
 

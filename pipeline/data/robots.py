@@ -19,6 +19,7 @@ class RobotShards(ShardSet):
     """
 
     def __init__(self, sets: Sequence[ShardSet], sources: Sequence[int]) -> None:
+        self.sets = sets
         self.url = sets[0].url
         self.manifest = sets[0].manifest
         self.fetcher = sets[0].fetcher

@@ -38,6 +38,7 @@ def assign_roles(
     format_1: bool = False,
     video_alone: bool = False,
     excluded: Sequence[np.ndarray] = (),
+    validation: Sequence[np.ndarray] = (),
 ) -> list[np.ndarray]:
     """Splits one robot's episodes as the `data` settings say. In this module, they are numbered through its sources.
 
@@ -49,6 +50,7 @@ def assign_roles(
             one, and they did not prefer episodes without a duplicate.
         video_alone: Whether the run has no actions, so that its video is split as demos are.
         excluded: For each source, a mask of the episodes that filters leave out.
+        validation: For each source, a mask of the validation episodes, if they are not to be drawn here.
 
     Returns:
         For each source, the `Role` of each of its episodes, or `NO_ROLE`.
@@ -74,8 +76,11 @@ def assign_roles(
             groups = [group for group in groups if len(group) > 1] + [singles]
         return _validation_episodes(groups, shuffle_keys, duplicates, settings.validation_share)
 
+    if validation:
+        roles[np.concatenate(validation) & (roles == Role.DEMO)] = Role.VALIDATION
+    else:
+        roles[draw_validation(list(demos.values()))] = Role.VALIDATION
     # Filters come after the draw, so that leaving out one more episode moves no other into or out of validation.
-    roles[draw_validation(list(demos.values()))] = Role.VALIDATION
     if excluded:
         roles[np.concatenate(excluded)] = NO_ROLE
         if Role.VALIDATION not in roles or Role.DEMO not in roles:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -205,7 +207,9 @@ def read_version(url: str, version: int | None = None) -> ShardManifest:
 def robot_sets(url: str) -> list[str]:
     """Returns `url`, and the finished shard set of each further robot that was prepared into it, by name."""
     below = [storage.join(url, ROBOTS, name) for name in storage.list_names(storage.join(url, ROBOTS))]
-    return [url, *(folder for folder in below if storage.exists(storage.join(folder, MANIFEST)))]
+    with ThreadPoolExecutor(32) as pool:
+        is_finished = pool.map(storage.exists, [storage.join(folder, MANIFEST) for folder in below])
+        return [url, *compress(below, is_finished)]
 
 
 def latest(url: str) -> ShardManifest | None:

@@ -25,6 +25,7 @@ from wamkit.pipeline.model.batch import Batch, Conditions, Noise, pack_text
 from wamkit.pipeline.model.flow import draw_noise
 
 TEXT_CACHE_BYTES = 64 << 20  # Recent instructions are kept in memory. All of LIBERO's take 12 MB.
+TABLES_AT_ONCE = 8  # Each takes up to 32 MB while it is fetched.
 
 Window = dict[str, Tensor]
 
@@ -87,6 +88,8 @@ class BatchLoader:
         self._fetchers = [fetchers[source.url] for source in spec.sources]
         self._indexes = [SourceIndex(fetchers[source.url], source.stored) for source in spec.sources]
         _allow_open_files(2 * len(spec.order.pools))  # A mapped table keeps its file open.
+        # Otherwise each source's first sample would hold up a batch.
+        preload([self._indexes[pool.source] for pool in spec.order.pools], ["windows", "text"], TABLES_AT_ONCE)
         self._visible = {
             pool.source: _visible_cells(spec.sources[pool.source], self._inputs.latent_size)
             for pool in spec.order.pools
@@ -99,8 +102,6 @@ class BatchLoader:
     def start(self, numbers: range) -> PendingBatch:
         """Requests the windows and the instructions of the samples with these `numbers`, and returns at once."""
         samples = [self._spec.order[number] for number in numbers]
-        indexes = [self._indexes[source] for source in {sample.source for sample in samples}]
-        preload(indexes, ["windows", "text"])
         windows = []
         prompt_ids = []
         distinct_prompts: dict[tuple[int, int], int] = {}
@@ -110,8 +111,8 @@ class BatchLoader:
             prompt = (source, int(index.windows[row]["text"]))
             prompt_ids.append(distinct_prompts.setdefault(prompt, len(distinct_prompts)))
         prompts = [self._text_embedding(source, number) for source, number in distinct_prompts]
-        for index in indexes:
-            index.release()
+        for source in {sample.source for sample in samples}:
+            self._indexes[source].release()
         return PendingBatch(numbers, samples, windows, prompts, prompt_ids)
 
     def finish(self, pending: PendingBatch) -> tuple[Batch, Noise]:

@@ -65,20 +65,19 @@ def version_of(sets: Sequence[ShardSet]) -> DataVersion:
     return {shards.indexes[0].source.name: shards.manifest.version for shards in sets}
 
 
-def preload(indexes: Iterable[SourceIndex], tables: Sequence[str]) -> None:
-    """Fetches these `tables` of all `indexes` at once, where each would otherwise wait for the one before."""
+def preload(indexes: Iterable[SourceIndex], tables: Sequence[str], threads: int = OPENED_AT_ONCE) -> None:
+    """Fetches these `tables` of the `indexes` in several `threads`, so that none waits for the one before."""
 
     def load(index: SourceIndex) -> None:
         for name in tables:
             # In Python 3.11, a `cached_property` holds one lock for all instances, so its function is called directly.
             vars(index)[name] = getattr(SourceIndex, name).func(index)
 
-    if missing := [index for index in indexes if tables[-1] not in vars(index)]:
-        _map(load, missing)
+    _map(load, {index for index in indexes if tables[-1] not in vars(index)}, threads)
 
 
-def _map(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
-    with ThreadPoolExecutor(OPENED_AT_ONCE) as pool:
+def _map(function: Callable[[T], U], items: Iterable[T], threads: int = OPENED_AT_ONCE) -> list[U]:
+    with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))
 
 

@@ -1,4 +1,7 @@
-"""Finds, reads and commits a run's checkpoints. Each weight is stored whole, so any number of ranks can resume."""
+"""Finds, reads and commits a run's checkpoints. Each weight is stored whole, so any number of ranks can resume.
+
+A milestone is a checkpoint of the weights alone. Milestones have a folder of their own, where no resume looks.
+"""
 
 import hashlib
 import logging
@@ -15,7 +18,7 @@ from wamkit.checkpoints.tensors import TensorFiles
 from wamkit.configs.base import Frozen
 from wamkit.configs.errors import CorruptFile, UserError, format_list
 from wamkit.configs.load import validate
-from wamkit.configs.spec import ModelSpec
+from wamkit.configs.spec import ModelSpec, StoredRecord
 from wamkit.configs.stored import upgrade_settings
 from wamkit.configs.system import storage
 
@@ -26,12 +29,16 @@ T = TypeVar("T", bound=Frozen)
 VERSION = 2
 MANIFEST = "manifest.json"
 RUN = "run.json"
+CHECKPOINTS = "checkpoints"
+MILESTONES = "milestones"
 # The float32 master weights and Adam's two moments, each in files of its own under the weights' names.
 KINDS = ("weights", "exp_avg", "exp_avg_sq")
 
 
-class Run(Frozen):
+class Run(StoredRecord):
     """What defines a run: its settings, model and data. It is stored in `run.json` and in each checkpoint."""
+
+    OPTIONAL = ("first_steps", "robot", "init_checkpoint")
 
     id: str
     settings: dict[str, dict[str, Any]]  # as plain data, so that a later release reads it whatever it renames
@@ -40,7 +47,10 @@ class Run(Frozen):
     data_fingerprint: str
     data_summary: str
     steps: int
-    adapter: FrozenBase | None = None  # of a LoRA run
+    adapter: FrozenBase | None = None  # of a run with frozen weights
+    first_steps: int | None = None  # the length that it began with, if that has changed
+    robot: str | None = None  # the name of its robot, if `spec` has only one and `model.init` may know it
+    init_checkpoint: str | None = None  # if `model.init` is a run, the checkpoint that stood for it
     home: str | None = None  # the folder that `id` belongs to; format 1 does not say
 
     @field_validator("settings")
@@ -80,7 +90,7 @@ class CheckpointManifest(Frozen):
 
     run: Run
     progress: Progress
-    files: dict[str, list[str]]  # for each of KINDS
+    files: dict[str, list[str]]  # for each of KINDS, or in a milestone for the first
 
 
 class Checkpoint(NamedTuple):
@@ -91,6 +101,8 @@ class Checkpoint(NamedTuple):
 
     def tensors(self, kind: str = "weights") -> TensorFiles:
         """Opens the tensors of one of `KINDS`."""
+        if kind not in self.manifest.files:
+            raise CorruptFile(f"{self.url} is a milestone, and has no optimizer state to resume from")
         return TensorFiles(storage.join(self.url, name) for name in self.manifest.files[kind])
 
     @property
@@ -99,32 +111,34 @@ class Checkpoint(NamedTuple):
         return storage.absolute(self.url).rsplit("/", 2)[0]
 
     def model_weights(self) -> Mapping[str, Tensor]:
-        """Opens the weights as a plain model has them. A LoRA run's adapters are merged into its base."""
+        """Opens the weights as a plain model has them. Frozen ones come from the base, with any adapters merged."""
         adapter = self.manifest.run.adapter
         return MergedWeights(adapter, adapter.base(self.run_dir), self.tensors()) if adapter else self.tensors()
 
 
-def checkpoint_url(run_dir: str, step: int) -> str:
-    """Returns the folder of the checkpoint of `step` in `run_dir`."""
-    return storage.join(run_dir, "checkpoints", f"step-{step:08d}")
+def checkpoint_url(run_dir: str, step: int, folder: str = CHECKPOINTS) -> str:
+    """Returns the URL of the checkpoint of `step` in `run_dir`, or with the `folder` MILESTONES of its milestone."""
+    return storage.join(run_dir, folder, f"step-{step:08d}")
 
 
-def _listed_steps(run_dir: str) -> list[int]:
-    names = storage.list_names(storage.join(run_dir, "checkpoints"))
+def _listed_steps(run_dir: str, folder: str) -> list[int]:
+    names = storage.list_names(storage.join(run_dir, folder))
     return sorted(int(name.removeprefix("step-")) for name in names if re.fullmatch(r"step-\d{8,}", name))
 
 
-def begun_steps(run_dir: str) -> list[int]:
-    """Returns the sorted steps that have a checkpoint folder in `run_dir`, whether committed or not."""
-    steps = _listed_steps(run_dir)
+def begun_steps(run_dir: str, folder: str = CHECKPOINTS) -> list[int]:
+    """Returns the sorted steps that have a checkpoint in that `folder` of `run_dir`, whether committed or not."""
+    steps = _listed_steps(run_dir, folder)
+    if storage.is_local(run_dir):
+        return steps
     # Some S3 servers go on listing a folder whose files have all been removed.
-    return [step for step in steps if storage.is_local(run_dir) or storage.list_names(checkpoint_url(run_dir, step))]
+    return [step for step in steps if storage.list_names(checkpoint_url(run_dir, step, folder))]
 
 
-def committed_steps(run_dir: str) -> list[int]:
-    """Returns the sorted steps whose checkpoint in `run_dir` has a manifest."""
-    steps = _listed_steps(run_dir)
-    return [step for step in steps if storage.exists(storage.join(checkpoint_url(run_dir, step), MANIFEST))]
+def committed_steps(run_dir: str, folder: str = CHECKPOINTS) -> list[int]:
+    """Returns the sorted steps whose checkpoint in that `folder` of `run_dir` has a manifest."""
+    steps = _listed_steps(run_dir, folder)
+    return [step for step in steps if storage.exists(storage.join(checkpoint_url(run_dir, step, folder), MANIFEST))]
 
 
 def saved_step(run_dir: str) -> int:
@@ -172,23 +186,8 @@ def latest_checkpoint(run_dir: str, before: int | None = None) -> Checkpoint | N
     return None
 
 
-def refuse_shared_checkpoints(run_dir: str, home: str | None) -> None:
-    """Refuses a `checkpoints` folder that links to another run's. `home` is the `Run.home` of its last checkpoint."""
-    own = storage.join(run_dir, "checkpoints")
-    if not storage.is_link(own):
-        return
-    target = storage.resolved(own)
-    for other in {target.rpartition("/")[0], home or run_dir}:
-        is_other_run = storage.resolved(other) != storage.resolved(run_dir) and storage.is_local(other)
-        if is_other_run and storage.resolved(f"{other}/checkpoints") == target and storage.exists(f"{other}/{RUN}"):
-            raise UserError(
-                f"{own} leads to the checkpoints of {other}, which this run would replace; "
-                "put a folder in place of that link, and link one checkpoint into it"
-            )
-
-
 def find_checkpoint(url: str, step: int | None = None) -> Checkpoint:
-    """Returns the checkpoint at `url`. If `url` is a run, returns its checkpoint of `step`, by default the last."""
+    """Returns the checkpoint at `url`. Of a run, it returns the last, or the checkpoint or milestone of `step`."""
     if not storage.exists(url):
         raise UserError(f"{url} does not exist")
     if step is None and storage.exists(storage.join(url, MANIFEST)):
@@ -196,20 +195,27 @@ def find_checkpoint(url: str, step: int | None = None) -> Checkpoint:
     # In this order, a job that commits meanwhile cannot make its last checkpoint look lost.
     saved = saved_step(url)
     steps = committed_steps(url)
+    milestones = [] if (step or saved) in steps else committed_steps(url, MILESTONES)
+    if step is not None and step in milestones:
+        return read_checkpoint(checkpoint_url(url, step, MILESTONES))
     if not steps:
-        raise UserError(f"{url} has no committed checkpoint; give the run.dir of `wam train`")
+        remedy = "give the run.dir of `wam train`"
+        if milestones:
+            remedy = f"name a milestone, such as {checkpoint_url(url, milestones[-1], MILESTONES)}"
+        raise UserError(f"{url} has no committed checkpoint; {remedy}")
     if step is None and saved > steps[-1]:
         raise UserError(f"{url} has lost its checkpoint of step {saved}; restore it, or give --step {steps[-1]}")
     if step not in (None, *steps):
-        raise UserError(f"{url} has no checkpoint of step {step}; it has {format_list(steps)}")
+        raise UserError(f"{url} has no checkpoint of step {step}; it has {format_list(sorted({*steps, *milestones}))}")
     return read_checkpoint(checkpoint_url(url, steps[-1] if step is None else step))
 
 
-def commit(run_dir: str, manifest: CheckpointManifest) -> None:
+def commit(run_dir: str, manifest: CheckpointManifest, folder: str = CHECKPOINTS) -> None:
     """Marks a checkpoint as complete by writing its `manifest`. Call it once every rank's files are stored."""
-    url = storage.join(checkpoint_url(run_dir, manifest.progress.step), MANIFEST)
+    url = storage.join(checkpoint_url(run_dir, manifest.progress.step, folder), MANIFEST)
     storage.write_manifest(url, "checkpoint", VERSION, manifest.model_dump(mode="json"))
-    write_run(run_dir, manifest.run, manifest.progress.step)
+    if folder == CHECKPOINTS:
+        write_run(run_dir, manifest.run, manifest.progress.step)
 
 
 def write_run(run_dir: str, run: Run, saved_step: int = 0) -> None:
@@ -229,21 +235,3 @@ def _read(kind: type[T], url: str, name: str) -> T:
         return validate(kind, content, url)
     except UserError as error:
         raise CorruptFile(str(error)) from None
-
-
-def describe_run(run_dir: str) -> dict[str, Any]:
-    """Returns what `wam inspect` shows of the run in `run_dir`."""
-    run = read_run(run_dir)
-    steps = committed_steps(run_dir)
-    return {
-        "kind": "run",
-        "paradigm": run.spec.architecture.paradigm,
-        "step": max(steps, default=0),
-        "steps": run.steps,
-        "finished": max(steps, default=0) >= run.steps,
-        "checkpoints": steps,
-        "shards": run.settings["data"]["shards"],
-        "data": [line.strip() for line in run.data_summary.splitlines()],
-        "lora_rank": run.settings["model"].get("lora_rank", 0),
-        "last_metrics": (read_metrics(run_dir) or [{}])[-1],
-    }

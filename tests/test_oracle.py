@@ -15,11 +15,12 @@ from wamkit.pipeline.inference.action_sampler import ActionSampler, PolicyInputs
 from wamkit.pipeline.model.batch import Batch, Conditions, Noise, pack_text
 from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.model.flow import LossWeight
-from wamkit.pipeline.model.initial import ROBOT_WEIGHTS, resize_weight
+from wamkit.pipeline.model.initial import resize_weight
 from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.sampler import sample
 from wamkit.pipeline.model.weights import load_weights, stored_shapes, weight_table
+from wamkit.pipeline.training.known_robots import END_LAYERS
 
 FOLDER = Path(os.environ.get("WAM_ORACLE") or DATA / "oracle")
 SHAPE = json.loads((FOLDER / "shape.json").read_text())
@@ -141,6 +142,6 @@ def test_action_expert_from_video_expert():
     got = {
         name.removeprefix("mixtures.action."): resize_weight(tensors[name.replace(".action.", ".video.")], shape)
         for name, shape in stored_shapes(weight_table(oracle_model())).items()
-        if name.startswith("mixtures.action.") and not name.startswith(ROBOT_WEIGHTS)
+        if name.startswith("mixtures.action.") and not name.startswith(END_LAYERS)
     }
     assert_all_near(got, "action_init.", 1e-4)

@@ -45,7 +45,8 @@ def describe(url: str, kind: Kind, settings: Settings, verify: bool) -> dict[str
         from wamkit.checkpoints.folder import describe_model
 
         return {"kind": kind, **describe_model(url)}
-    from wamkit.checkpoints.store import describe_run, read_checkpoint
+    from wamkit.checkpoints.store import read_checkpoint
+    from wamkit.checkpoints.summary import describe_run
 
     # One checkpoint is described by its run.
     run_dir = url if storage.exists(storage.join(url, "run.json")) else read_checkpoint(url).run_dir

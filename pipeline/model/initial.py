@@ -10,9 +10,6 @@ from torch.nn import functional as F
 
 from wamkit.checkpoints.tensors import Shapes
 
-# These have no counterpart in the video expert, and their sizes depend on the robot.
-ROBOT_WEIGHTS = ("mixtures.action.action_encoder.", "mixtures.action.head.", "proprio_encoder.", "future_queries.")
-
 
 def random_weight(name: str, shapes: Shapes, seed: int) -> Tensor:
     """Returns PyTorch's usual initial value for the stored weight `name`, given the `shapes` of all weights.

@@ -13,6 +13,7 @@ from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 from wamkit.pipeline.runtime.counts import training_flops
 from wamkit.pipeline.runtime.footprint import STATE_BYTES, Footprint
+from wamkit.pipeline.training.checks import check_controls
 from wamkit.pipeline.training.schedule import count_steps, plan_batches
 
 USABLE_SHARE = 0.9  # The rest of a GPU's memory goes to CUDA itself and to fragments.
@@ -54,6 +55,8 @@ def estimate(settings: Settings, world: int, gpu_gb: float = 80) -> dict[str, An
         if dataset
         else ModelSpec.unscaled(architecture, assumed_inputs(settings))
     )
+    if dataset:
+        check_controls(settings, dataset)
     footprint = Footprint(spec, settings, world)
     memory, offloaded = footprint.memory(settings)
     weight_bytes = DTYPES[settings.train.weights].itemsize

@@ -1,56 +1,65 @@
 """The weights that a new run starts from: random ones, Wan2.2's, or those of a model to fine-tune."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
-from wamkit.checkpoints.folder import read_model
+from wamkit.checkpoints.folder import CONFIG, ModelFolder, is_run, read_model
 from wamkit.checkpoints.formats.wan import HUB_FILES, PREFIX, WanWeights
-from wamkit.checkpoints.tensors import Shapes, check_shapes
+from wamkit.checkpoints.tensors import Shapes, check_shapes, shapes_of
+from wamkit.checkpoints.views import WeightsView
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.model import SIZES
 from wamkit.configs.spec import Inputs, ModelSpec
 from wamkit.configs.system import hub, storage
 from wamkit.configs.system.hub import hub_name
-from wamkit.pipeline.model.initial import ROBOT_WEIGHTS, random_weight, resize_weight
+from wamkit.pipeline.model.initial import random_weight, resize_weight
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.weights import stored_shapes, weight_table
+from wamkit.pipeline.training.known_robots import END_LAYERS, KnownRobots
 
-ReadTensor = Callable[[str], Tensor]
+ACTION_PREFIX = "mixtures.action."
+QUERIES = "future_queries.weight"
 
 
 class InitialWeights(NamedTuple):
     """A new run's weights. They are read one at a time, so that no process holds them all."""
 
-    read: ReadTensor  # returns one tensor by its stored name
+    read: Callable[[str], Tensor]  # returns one tensor by its stored name
     summary: str  # tells the user where they come from
+    robots: KnownRobots  # which robots the weights have met
+    checkpoint_url: str | None = None  # if they are a run's, the one checkpoint that they come from
 
 
-def open_initial_weights(init: str | None, spec: ModelSpec, seed: int, offline: bool = False) -> InitialWeights:
+def open_initial_weights(
+    init: str | None, spec: ModelSpec, seed: int, offline: bool = False, robot: str | None = None
+) -> InitialWeights:
     """Finds the weights that `model.init` names and checks that they fit, without reading any tensor.
 
     Args:
-        init: Wan2.2 or a model folder, as a Hub name or a URL. None stands for random weights.
+        init: Wan2.2, a model folder, a run or a checkpoint, as a Hub name or a URL. None stands for random weights.
         spec: The model that is to be trained.
         seed: Decides the weights that start at random.
         offline: Whether weights from the Hub must already have been downloaded.
+        robot: The name of the robot, if `spec` has only one.
 
     Raises:
         UserError: The weights do not exist, or do not fit `spec`.
     """
     shapes = _shapes_of(spec)
-    random = partial(random_weight, shapes=shapes, seed=seed)
     if init is None:
-        parameters = sum(map(math.prod, shapes.values()))
-        return InitialWeights(random, f"Starting {parameters:,} parameters from random weights.")
+        summary = f"Starting {sum(map(math.prod, shapes.values())):,} parameters from random weights."
+        return _assemble({}, shapes, seed, KnownRobots(None, spec), summary)
     url = locate_initial_weights(init, offline)
-    config = storage.join(url, "config.json")
-    if storage.exists(config) and "format_version" in storage.read_json(config):
-        return _from_model(init, url, spec, shapes, random)
-    return _from_wan(init, url, spec, shapes, random)
+    config = storage.join(url, CONFIG)
+    is_ours = "format_version" in storage.read_json(config) if storage.exists(config) else is_run(url)
+    if is_ours:
+        base = read_model(url)
+        return _from_model(init, base, spec, shapes, seed, KnownRobots(base.spec, spec, robot))
+    return _from_wan(init, url, spec, shapes, seed)
 
 
 def locate_initial_weights(init: str, offline: bool = False) -> str:
@@ -66,9 +75,26 @@ def _shapes_of(spec: ModelSpec) -> Shapes:
     return stored_shapes(weight_table(WorldActionModel.on_meta(spec)))
 
 
-def _from_wan(init: str, url: str, spec: ModelSpec, shapes: Shapes, random: ReadTensor) -> InitialWeights:
-    if storage.exists(storage.join(url, "run.json")):
-        raise UserError(f"model.init={init} is a run; name its model folder, which `wam export` makes")
+def _assemble(
+    stored: Mapping[str, Tensor], shapes: Shapes, seed: int, robots: KnownRobots, summary: str, queries: bool = False
+) -> InitialWeights:
+    """Returns weights of those `shapes` that take what they can from `stored`. With `queries`, those fit too."""
+    random = partial(random_weight, seed=seed)
+    read_end_layer = robots.end_layer_reader(stored, shapes, random)
+
+    def read(name: str) -> Tensor:
+        if name.startswith(END_LAYERS):
+            return read_end_layer(name)
+        if not stored or (name == QUERIES and not queries):
+            return random(name, shapes)
+        if name in stored:
+            return stored[name]
+        return resize_weight(stored[name.replace(ACTION_PREFIX, PREFIX)], shapes[name])
+
+    return InitialWeights(read, summary, robots)
+
+
+def _from_wan(init: str, url: str, spec: ModelSpec, shapes: Shapes, seed: int) -> InitialWeights:
     wan = WanWeights(url)
     if spec.inputs.encoders.name == "tiny":
         raise UserError(
@@ -78,61 +104,65 @@ def _from_wan(init: str, url: str, spec: ModelSpec, shapes: Shapes, random: Read
     if wan.heads != spec.architecture.heads:
         raise UserError(f"{init} has {wan.heads} heads, but model.heads={spec.architecture.heads}")
     check_shapes({name: shape for name, shape in shapes.items() if name.startswith(PREFIX)}, wan.shapes, init)
-
-    def read(name: str) -> Tensor:
-        if name.startswith(ROBOT_WEIGHTS):
-            return random(name)
-        if name.startswith(PREFIX):
-            return wan[name]
-        return resize_weight(wan[name.replace("mixtures.action.", PREFIX)], shapes[name])
-
-    return InitialWeights(read, f"Starting from {init}, with the action expert resized from its video expert.")
+    resized = ", with the action expert resized from its video expert" if spec.inputs.action_dim else ""
+    stored = WeightsView({}, wan.shapes, wan.__getitem__)
+    return _assemble(stored, shapes, seed, KnownRobots(None, spec), f"Starting from {init}{resized}.")
 
 
-def _from_model(init: str, url: str, spec: ModelSpec, shapes: Shapes, random: ReadTensor) -> InitialWeights:
-    base = read_model(url)
-    old = base.spec.architecture.model_dump()
-    new = spec.architecture.model_dump()
-    if sizes := [f"model.{key}={old[key]}" for key in SIZES if old[key] != new[key]]:
+def _from_model(
+    init: str, base: ModelFolder, spec: ModelSpec, shapes: Shapes, seed: int, robots: KnownRobots
+) -> InitialWeights:
+    _require_same_model(init, base.spec, spec)
+    stored = base.open_stored()  # A checkpoint gives its float32 masters.
+    old_shapes = shapes_of(stored)
+    check_shapes(_shapes_of(base.spec), old_shapes, init)
+    queries = old_shapes.get(QUERIES) == shapes.get(QUERIES)
+    fresh = [name for name in shapes if robots.is_fresh(name) or (name == QUERIES and not queries)]
+    shared = [name for name in shapes if name in old_shapes and not name.startswith((*END_LAYERS, QUERIES))]
+    check_shapes({name: shapes[name] for name in shared}, {name: old_shapes[name] for name in shared}, init)
+
+    heading = f"Fine-tuning {init}, with the statistics that data.statistics names."
+    if base.checkpoint:
+        manifest = base.checkpoint.manifest
+        heading = f"Fine-tuning {init}, from its step {manifest.progress.step:,} of {manifest.run.steps:,}."
+    lines = [heading, *robots.describe(), f"  reinitialised: {format_list(fresh) or 'nothing'}"]
+    summary = "\n".join([*lines, *_describe_changes(base.spec, spec)])
+    initial = _assemble(stored, shapes, seed, robots, summary, queries)
+    return initial._replace(checkpoint_url=base.checkpoint.url if base.checkpoint else None)
+
+
+def _require_same_model(init: str, old: ModelSpec, new: ModelSpec) -> None:
+    # Without an action expert on both sides, its sizes are free.
+    has_actions = old.inputs.action_dim and new.inputs.action_dim
+    old_sizes = {key: getattr(old.architecture, key) for key in SIZES if has_actions or not key.startswith("action")}
+    if sizes := [f"model.{key}={size}" for key, size in old_sizes.items() if size != getattr(new.architecture, key)]:
         raise UserError(f"{init} has other sizes than these settings; give {' '.join(sizes)}")
-    old_inputs = base.spec.inputs
-    if not old_inputs.encoders.matches(spec.inputs.encoders):
+    if not old.inputs.encoders.matches(new.inputs.encoders):
         raise UserError(
-            f"{init} was trained with other encoders ({old_inputs.encoders}) than the shards ({spec.inputs.encoders})"
+            f"{init} was trained with other encoders ({old.inputs.encoders}) than the shards ({new.inputs.encoders})"
         )
-    tensors = base.tensors()
-    check_shapes(_shapes_of(base.spec), tensors.shapes, init)
-
-    reinitialised = _reinitialised_prefixes(base.spec, spec)
-    kept = {name: shape for name, shape in shapes.items() if not name.startswith(reinitialised)}
-    check_shapes(kept, {name: tensors.shapes[name] for name in kept}, init)
-    lines = [
-        f"Fine-tuning {init}, with the statistics that data.statistics names.",
-        f"  reinitialised: {format_list(name for name in shapes if name not in kept) or 'nothing'}",
-        *(f"  model.{key}: {old[key]} → {new[key]}" for key in new if old[key] != new[key]),
-    ]
-    if _describe_cameras(old_inputs) != _describe_cameras(spec.inputs):
-        lines.append(f"  input: {_describe_cameras(old_inputs)} → {_describe_cameras(spec.inputs)}")
-
-    def read(name: str) -> Tensor:
-        return tensors[name] if name in kept else random(name)
-
-    return InitialWeights(read, "\n".join(lines))
 
 
-def _reinitialised_prefixes(old: ModelSpec, new: ModelSpec) -> tuple[str, ...]:
-    """Returns how the names of the weights begin that a model for `new` cannot take from one for `old`."""
-    action_encoder, action_head, proprio_encoder, future_queries = ROBOT_WEIGHTS
-    prefixes = []
-    if old.inputs.action_dim != new.inputs.action_dim:
-        prefixes += [action_encoder, action_head]
-    if old.inputs.state_dim != new.inputs.state_dim:
-        prefixes.append(proprio_encoder)
-    if old.architecture.future != new.architecture.future or old.inputs.latent_shape != new.inputs.latent_shape:
-        prefixes.append(future_queries)
-    return tuple(prefixes)
+def _describe_changes(old: ModelSpec, new: ModelSpec) -> list[str]:
+    lines = []
+    if new.inputs.action_dim and not old.inputs.action_dim:
+        lines.append("  it has seen only video, so the action expert is resized from its video expert")
+    if old.inputs.action_dim and not new.inputs.action_dim:
+        lines.append("  this run has only video, so the action expert is left out")
+    before = old.architecture.model_dump()
+    now = new.architecture.model_dump()
+    lines += [f"  model.{key}: {before[key]} → {now[key]}" for key in now if before[key] != now[key]]
+    if not (old.robots or new.robots) and _describe_cameras(old.inputs) != _describe_cameras(new.inputs):
+        lines.append(f"  input: {_describe_cameras(old.inputs)} → {_describe_cameras(new.inputs)}")
+    if _describe_window(old.inputs) != _describe_window(new.inputs):
+        lines.append(f"  window: {_describe_window(old.inputs)} → {_describe_window(new.inputs)}")
+    return lines
 
 
 def _describe_cameras(inputs: Inputs) -> str:
     tiles = format_list(f"{tile.camera} {tile.height}×{tile.width}" for tile in inputs.tiles)
-    return f"{tiles} at {inputs.fps:g} fps, in windows of {inputs.describe_window()}"
+    return f"{tiles} at {inputs.fps:g} fps"
+
+
+def _describe_window(inputs: Inputs) -> str:
+    return f"{inputs.horizon} actions and {inputs.video_frames} frames, {inputs.frame_stride} steps apart"

@@ -63,8 +63,9 @@ class _Trainer:
         self.dataset = TrainingData(settings.data, settings.run.seed, run.data_version, run.data_fingerprint)
         # The batches come before the engine, so that the loader's workers start while the weights are loaded.
         self.batches = stack.enter_context(closing(self._batches(session)))
+        flops = training_flops(run.spec, settings.train.action_draws, settings.model.freeze_video)
         peak = ranks.world * peak_flops(ranks.device, DTYPES[settings.train.weights])
-        self.peak_samples_per_s = peak / training_flops(run.spec, settings.train.action_draws)
+        self.peak_samples_per_s = peak / flops
 
         self.engine = stack.enter_context(closing(Engine(run.spec, settings, self.batching, ranks)))
         loaded = load_engine(self.engine, session, settings)
@@ -74,6 +75,7 @@ class _Trainer:
         run = loaded.run
         self.progress = loaded.progress
         self.total_steps = run.steps
+        self.first_steps = run.first_steps
         if not self.progress.step:
             # A validation that cannot work should fail now, and not hours later, before the first checkpoint is safe.
             validate(self.engine, self.dataset, settings, windows=1)
@@ -125,8 +127,10 @@ class _Trainer:
             step = self.progress.step
             is_last = step == self.total_steps
             skips = skips + 1 if metrics["skipped"] else 0
-            if skips < MAX_SKIPS and (stopping or is_last or self._is_due(self.settings.checkpoint.every)):
-                self.saver.begin(self.progress, self.engine.shapes, self.engine.gather)
+            checkpoint = stopping or is_last or self._is_due(self.settings.checkpoint.every)
+            milestone = self._is_due(self.settings.checkpoint.milestone_every or 0)
+            if skips < MAX_SKIPS and (checkpoint or milestone):
+                self.saver.begin(self.progress, self.engine.shapes, self.engine.gather, checkpoint, milestone)
             # A job that is about to be killed has no time for a validation.
             validating = is_last or (self._is_due(self.settings.validation.every) and not stopping)
             self._record(metrics, validating)
@@ -143,8 +147,9 @@ class _Trainer:
         self.lock.raise_if_taken()
         started = time.perf_counter()
         step = self.progress.step + 1
-        batch_size = self.settings.train.global_batch
-        lr = learning_rate(self.settings.train, step, self.total_steps)
+        train = self.settings.train
+        batch_size = train.global_batch
+        lr = learning_rate(train, step, self.total_steps, self.first_steps)
 
         report = take_step(self.engine, self.batches, lr)
         report = report._replace(wants_stop=self._wants_stop(stop), pending_writes=self.saver.pending())
@@ -153,6 +158,9 @@ class _Trainer:
         self.saver.advance(int(sum(report.pending_writes for report in reports)))
 
         metrics = {"step": step, **step_metrics(reports), "lr": lr}
+        for expert, peak in {"video": train.video_lr, "action": train.action_lr}.items():
+            if peak:
+                metrics[f"lr_{expert}"] = lr * train.rate_factors[expert]
         metrics["samples_per_s"] = batch_size / (time.perf_counter() - started)
         metrics["mfu"] = metrics["samples_per_s"] / self.peak_samples_per_s
         updates = self.progress.updates + (0 if metrics["skipped"] else 1)

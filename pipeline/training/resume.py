@@ -5,7 +5,7 @@ import shlex
 import uuid
 from typing import Any, NamedTuple
 
-from wamkit.checkpoints import store
+from wamkit.checkpoints import cleanup, store
 from wamkit.checkpoints.metrics import METRICS
 from wamkit.checkpoints.store import Checkpoint, Progress, Run
 from wamkit.configs.data import DataSettings
@@ -15,6 +15,7 @@ from wamkit.configs.system import storage
 from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.model.attention_backends import require_attention
 from wamkit.pipeline.model.fp8 import require_fp8
+from wamkit.pipeline.training.checks import check_controls, refuse_own_weights
 from wamkit.pipeline.training.extensions import check_extensions
 from wamkit.pipeline.training.schedule import count_steps
 
@@ -63,8 +64,9 @@ def plan_session(settings: Settings, before: int | None = None) -> Session:
         require_fp8("train.precision=fp8", None)
     require_attention("train.attention", settings.train.attention)
     check_extensions(settings)
+    refuse_own_weights(settings.model.init, run_dir)
     checkpoint = store.latest_checkpoint(run_dir, before)
-    store.refuse_shared_checkpoints(run_dir, checkpoint.manifest.run.home if checkpoint else None)
+    cleanup.refuse_shared_checkpoints(run_dir, checkpoint.manifest.run.home if checkpoint else None)
     if checkpoint is None:
         return Session(_new_run(settings, run_dir), None, [])
     return _resumed_session(settings, run_dir, checkpoint)
@@ -75,6 +77,7 @@ def _new_run(settings: Settings, run_dir: str) -> Run:
     if not has_run_file and storage.exists(storage.join(run_dir, METRICS)):
         raise UserError(f"{run_dir} holds another program's metrics.jsonl; choose another run.dir")
     dataset = TrainingData(settings.data, settings.run.seed)
+    check_controls(settings, dataset)
     run = Run(
         id=uuid.uuid4().hex[:12],
         settings=settings.model_dump(mode="json"),
@@ -84,6 +87,7 @@ def _new_run(settings: Settings, run_dir: str) -> Run:
         data_summary=dataset.describe(),
         steps=count_steps(settings.train, dataset.epoch_size),
         home=storage.resolved(run_dir),
+        robot=dataset.robots[0] if settings.model.init and len(dataset.robots) == 1 else None,
     )
     if has_run_file:
         # A job that died before its first save is still the same run to Weights & Biases.
@@ -107,7 +111,10 @@ def _resumed_session(settings: Settings, run_dir: str, checkpoint: Checkpoint) -
             "give that, or choose another run.dir.\n"
             f"Then ({run.data_fingerprint}): {run.data_summary}\nNow ({dataset.fingerprint}): {dataset.describe()}"
         )
+    check_controls(settings, dataset)
     steps = count_steps(settings.train, dataset.epoch_size)
+    if steps != run.steps and run.first_steps is None:
+        run = run.model_copy(update={"first_steps": run.steps})
     if steps < step:
         raise UserError(f"{run_dir} is at step {step} of {run.steps}, past the {steps} steps that these settings give")
     without_effect = [line for key, line in changes.items() if _affects_updates(key)]

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from torch import Tensor
 
 from wamkit.checkpoints import cleanup, store
-from wamkit.checkpoints.store import KINDS, CheckpointManifest, Progress, Run
+from wamkit.checkpoints.store import CHECKPOINTS, KINDS, MILESTONES, CheckpointManifest, Progress, Run
 from wamkit.checkpoints.tensors import Shapes, group_names, write_tensors
 from wamkit.configs.errors import StoreUnavailable, UserError
 from wamkit.configs.system import storage
@@ -41,27 +41,44 @@ class Saver:
         self._before_commit = before_commit
         self._pool = ThreadPoolExecutor(2)
         self._tasks: list[Future[None]] = []
-        self._uncommitted: CheckpointManifest | None = None
+        self._uncommitted: dict[str, CheckpointManifest] = {}  # by folder
         self._committed_steps: deque[int] = deque()
 
-    def begin(self, progress: Progress, shapes: Shapes, gather: Callable[[str], Iterator[tuple[str, Tensor]]]) -> None:
-        """Starts to save a checkpoint, after waiting for the one before. All ranks must call it.
+    def begin(
+        self,
+        progress: Progress,
+        shapes: Shapes,
+        gather: Callable[[str], Iterator[tuple[str, Tensor]]],
+        checkpoint: bool = True,
+        milestone: bool = False,
+    ) -> None:
+        """Starts to save a checkpoint, a milestone or both, after waiting for the save before. All ranks must call it.
 
         Args:
             progress: How far the run has come.
             shapes: The shape of each stored tensor.
             gather: Yields the name and the whole value of each tensor of a kind, in the order of `shapes`.
+            checkpoint: Whether to save a checkpoint.
+            milestone: Whether to save a milestone.
         """
         self.finish()
         values_per_rank = math.ceil(sum(map(math.prod, shapes.values())) / self._ranks.world)
         groups = group_names(shapes, min(FILE_VALUES, values_per_rank))
-        files = {kind: [f"{kind}-{number:05d}.safetensors" for number in range(len(groups))] for kind in KINDS}
-        counts = {file: len(names) for kind in KINDS for file, names in zip(files[kind], groups, strict=True)}
-        tensors = chain.from_iterable(map(gather, KINDS))
-        folder = store.checkpoint_url(self._run_dir, progress.step)
+        kinds = KINDS if checkpoint else KINDS[:1]
+        files = {kind: [f"{kind}-{number:05d}.safetensors" for number in range(len(groups))] for kind in kinds}
+        counts = {file: len(names) for kind in kinds for file, names in zip(files[kind], groups, strict=True)}
+        # The milestone is committed first, since a run that resumes from this checkpoint would never write it.
+        saves = {MILESTONES: {"weights": files["weights"]}} if milestone else {}
+        if checkpoint:
+            saves[CHECKPOINTS] = files
+        tensors = chain.from_iterable(map(gather, kinds))
         for file, content in copy_own_files(counts, tensors, self._ranks.rank, self._ranks.world):
-            self._tasks.append(self._pool.submit(_write, storage.join(folder, file), content))
-        self._uncommitted = CheckpointManifest(run=self._run, progress=progress, files=files)
+            for folder, wanted in saves.items():
+                if file in chain.from_iterable(wanted.values()):
+                    url = storage.join(store.checkpoint_url(self._run_dir, progress.step, folder), file)
+                    self._tasks.append(self._pool.submit(_write, url, content))
+        for folder, wanted in saves.items():
+            self._uncommitted[folder] = CheckpointManifest(run=self._run, progress=progress, files=wanted)
 
     def pending(self) -> int:
         """Returns how many writes this rank has left. The error of a failed write is raised here."""
@@ -79,7 +96,7 @@ class Saver:
         if self._uncommitted and not pending_anywhere:
             if self._ranks.is_rank0:
                 self._tasks.append(self._pool.submit(self._commit, self._uncommitted))
-            self._uncommitted = None
+            self._uncommitted = {}
 
     def newly_committed(self) -> Iterator[int]:
         """Yields, on rank 0, the step of each checkpoint that has been committed since the last call."""
@@ -103,11 +120,13 @@ class Saver:
         """Waits for the writes that have begun, and cancels the others."""
         self._pool.shutdown(cancel_futures=True)
 
-    def _commit(self, manifest: CheckpointManifest) -> None:
+    def _commit(self, manifests: dict[str, CheckpointManifest]) -> None:
         self._before_commit()
-        store.commit(self._run_dir, manifest)
-        self._committed_steps.append(manifest.progress.step)
-        cleanup.prune(self._run_dir, self._keep)
+        for folder, manifest in manifests.items():
+            store.commit(self._run_dir, manifest, folder)
+        if CHECKPOINTS in manifests:
+            self._committed_steps.append(manifests[CHECKPOINTS].progress.step)
+            cleanup.prune(self._run_dir, self._keep)
 
 
 def copy_own_files(

@@ -45,7 +45,7 @@ def open_session(settings: Settings, ranks: Ranks, lock: RunLock, stack: ExitSta
     session = plan_session(settings)
     initial = None
     if session.checkpoint is None:
-        initial = open_initial_weights(settings.model.init, session.run.spec, settings.run.seed)
+        session, initial = _choose_start(settings, session)
     lock.refuse_if_held()
     # This comes before the lock is written, since what a failed save has left may be what fills the disk.
     cleanup.discard_unfinished(lock.run_dir)
@@ -67,7 +67,7 @@ def open_session(settings: Settings, ranks: Ranks, lock: RunLock, stack: ExitSta
 
     run = session.run
     step = session.progress.step
-    if initial and settings.model.lora_rank:
+    if initial and (settings.model.lora_rank or settings.model.freeze_video):
         run = run.model_copy(update={"adapter": freeze_base(lock.run_dir, run.spec, settings, initial.read)})
     saved_step = store.saved_step(lock.run_dir)
     if saved_step > step:
@@ -75,6 +75,25 @@ def open_session(settings: Settings, ranks: Ranks, lock: RunLock, stack: ExitSta
     cleanup.set_aside_after(lock.run_dir, step)
     store.write_run(lock.run_dir, run, step)
     return session._replace(run=run)
+
+
+def _open_initial_weights(settings: Settings, run: store.Run) -> InitialWeights:
+    init = run.init_checkpoint or settings.model.init
+    return open_initial_weights(init, run.spec, settings.run.seed, robot=run.robot)
+
+
+def _choose_start(settings: Settings, session: Session) -> tuple[Session, InitialWeights]:
+    """Opens a new run's weights. Returns them, and the session with what it takes over from a run in `model.init`."""
+    initial = _open_initial_weights(settings, session.run)
+    if initial.checkpoint_url is None:
+        return session, initial
+    spec = session.run.spec
+    if settings.data.statistics == "training":
+        spec, lines = initial.robots.keep_statistics()
+        initial = initial._replace(summary="\n".join([initial.summary, *lines]))
+    # That run may save again at any moment, and all ranks must read the same checkpoint.
+    run = session.run.model_copy(update={"spec": spec, "init_checkpoint": initial.checkpoint_url})
+    return session._replace(run=run), initial
 
 
 def _log_plan(
@@ -137,13 +156,13 @@ def load_engine(engine: "Engine", session: Session, settings: Settings) -> Sessi
             if not damage:
                 return session
             session = ranks.run_on_rank0(partial(_fall_back, settings, session, damage))
-        load({"weights": _initial_reader(engine, settings)}, 0)
+        load({"weights": _initial_reader(engine, settings, session.run)}, 0)
     return session
 
 
-def _initial_reader(engine: "Engine", settings: Settings) -> Callable[[str], Tensor]:
+def _initial_reader(engine: "Engine", settings: Settings, run: store.Run) -> Callable[[str], Tensor]:
     """Returns a function that gives a new run's value of any trained tensor, LoRA's included."""
-    initial = open_initial_weights(settings.model.init, engine.spec, settings.run.seed)
+    initial = _open_initial_weights(settings, run)
 
     def read(name: str) -> Tensor:
         if ".lora_" in name:
@@ -182,4 +201,5 @@ def _compile_cache_key(engine: "Engine", settings: Settings) -> list[object]:
     train = settings.train
     model = [engine.spec.architecture.model_dump(), settings.model.lora_rank, train.precision, train.attention]
     batch = [engine.batching.micro_batch, inputs.latent_size, inputs.text_len, train.action_draws]
-    return [*model, *batch, settings.parallel.tensor, engine.stage]
+    window = [inputs.latent_frames, inputs.horizon if inputs.action_dim else 0, settings.model.freeze_video]
+    return [*model, *batch, *window, settings.parallel.tensor, engine.stage]

@@ -77,10 +77,8 @@ class _Script:
         # One rank alone is asked, and the others must follow.
         return self.is_last and self.step == self.case["stop_after"]
 
-    def batches(self, real, dataset, scaling, architecture, seed, numbers, *rest):
-        for these, (batch, noise) in zip(
-            numbers, real(dataset, scaling, architecture, seed, numbers, *rest), strict=True
-        ):
+    def batches(self, real, dataset, spec, seed, numbers, *rest):
+        for these, (batch, noise) in zip(numbers, real(dataset, spec, seed, numbers, *rest), strict=True):
             self.step = these.start // self.global_batch + 1
             if str(self.step) in self.case["spoil"] and these.stop % self.global_batch == 0:
                 batch.actions[-1] *= float(self.case["spoil"][str(self.step)])

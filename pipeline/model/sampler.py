@@ -102,6 +102,7 @@ def denoise(
     action_noise: Tensor,
     side_stream: SideStream = NO_SIDE_STREAM,
     robot: Tensor | None = None,
+    padding: Tensor | None = None,
 ) -> Prediction:
     """Takes Euler steps from pure noise to a chunk of actions.
 
@@ -118,14 +119,16 @@ def denoise(
         action_noise: Where the actions start [B, K, A].
         side_stream: The first action step runs on this, one layer behind the first video pass.
         robot: Each sample's robot [B], which only a model of several needs.
+        padding: Where `current` has already been padded [B, 1, 1, H, W], if it has.
     """
     layers = model.architecture.layers
     video_context, action_context = context_kv[:layers], context_kv[layers:]
     latents = current.float()
     height, width = current.shape[3:]
-    is_padded = (height, width) != video_noise.shape[3:]
-    if is_padded:
-        latents = F.pad(latents, (0, video_noise.shape[4] - width, 0, video_noise.shape[3] - height))
+    if (height, width) != video_noise.shape[3:]:
+        margins = (0, video_noise.shape[4] - width, 0, video_noise.shape[3] - height)
+        padding = F.pad(torch.zeros_like(latents[:, :1], dtype=torch.bool), margins, value=True)
+        latents = F.pad(latents, margins)
     if model.sees_future or schedule.imagine:
         latents = torch.cat([latents, video_noise], 2)
     frames = latents.shape[2]
@@ -152,8 +155,9 @@ def denoise(
             if k < video_steps:
                 caches = side_stream.map_when_ready(to_cache, model.visible_to_actions(video_kv, frames))
             if steps_future:
-                if is_padded:
-                    velocity = _with_zero_padding(velocity, video_noise, height, width)
+                if padding is not None:
+                    # Padding is no target, so the model's velocity there is untrained. The true one is the noise.
+                    velocity = torch.where(padding, video_noise, velocity)
                 latents[:, :, 1:].add_(velocity, alpha=video_step.delta_tau)
         if model.has_actions:
             action_step = schedule.action[k]
@@ -165,13 +169,6 @@ def denoise(
     return Prediction(actions[:, 0], latents[..., :height, :width] if schedule.imagine else None)
 
 
-def _with_zero_padding(velocity: Tensor, noise: Tensor, height: int, width: int) -> Tensor:
-    """Gives the padding its true velocity, the `noise` less zero. It is no target, so the model's own is untrained."""
-    exact = noise.clone()
-    exact[..., :height, :width] = velocity[..., :height, :width]
-    return exact
-
-
 @torch.no_grad()
 def sample(
     model: WorldActionModel,
@@ -180,6 +177,7 @@ def sample(
     video_noise: Tensor,
     action_noise: Tensor,
     imagine: bool = False,
+    padding: Tensor | None = None,
 ) -> Prediction:
     """Calls `denoise` and keeps nothing from one call to the next, which suits weights that are still being trained.
 
@@ -190,7 +188,10 @@ def sample(
         video_noise: Where the future starts [B, C, T - 1, H, W].
         action_noise: Where the actions start [B, K, A].
         imagine: Whether to denoise the whole future too, and return it.
+        padding: Where `current` has already been padded [B, 1, 1, H, W], if it has.
     """
     schedule = SamplingSchedule.build(model, video_noise.shape, action_noise.shape[1], imagine, current.device)
     context_kv = model.context_kv(model.context(conditions))
-    return denoise(model, schedule, context_kv, current, video_noise, action_noise, robot=conditions.robot)
+    return denoise(
+        model, schedule, context_kv, current, video_noise, action_noise, NO_SIDE_STREAM, conditions.robot, padding
+    )

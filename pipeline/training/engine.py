@@ -174,6 +174,10 @@ class Engine:
         self.backward(0 * losses["total"].mean(), last=True)
         if self.update(lr=0) != 0:
             raise RuntimeError("the step that loads the weights was not taken")
+        if self.stage in (1, 2):
+            # DeepSpeed links Adam's state to the weights after the first group's step, when the second has none yet.
+            self._engine.optimizer._hp_optimizer_states_linked = False
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
     def _next_piece(self, weight: WeightInfo, tensors: Iterator[Tensor]) -> Tensor:
         """Takes the stored parts of `weight` from `tensors`, and returns this tensor-parallel rank's piece of it."""

@@ -154,15 +154,11 @@ def _describe_changes(old: ModelSpec, new: ModelSpec) -> list[str]:
     lines += [f"  model.{key}: {before[key]} → {now[key]}" for key in now if before[key] != now[key]]
     if not (old.robots or new.robots) and _describe_cameras(old.inputs) != _describe_cameras(new.inputs):
         lines.append(f"  input: {_describe_cameras(old.inputs)} → {_describe_cameras(new.inputs)}")
-    if _describe_window(old.inputs) != _describe_window(new.inputs):
-        lines.append(f"  window: {_describe_window(old.inputs)} → {_describe_window(new.inputs)}")
+    if old.inputs.describe_window() != new.inputs.describe_window():
+        lines.append(f"  window: {old.inputs.describe_window()} → {new.inputs.describe_window()}")
     return lines
 
 
 def _describe_cameras(inputs: Inputs) -> str:
     tiles = format_list(f"{tile.camera} {tile.height}×{tile.width}" for tile in inputs.tiles)
     return f"{tiles} at {inputs.fps:g} fps"
-
-
-def _describe_window(inputs: Inputs) -> str:
-    return f"{inputs.horizon} actions and {inputs.video_frames} frames, {inputs.frame_stride} steps apart"

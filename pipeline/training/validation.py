@@ -62,7 +62,7 @@ def validate(engine: "Engine", dataset: TrainingData, settings: Settings, window
         with torch.compiler.set_stance("force_eager") if engine.compiled else nullcontext():
             losses, actions, imagined = _predict(engine, batch, noise, imagine=real_and_imagined is None)
         if imagined is not None:
-            real_and_imagined = _real_and_imagined(batch, imagined, spec)
+            real_and_imagined = torch.stack([batch.latents[0].float(), imagined[0].cpu()])
         sums = sums + _sum_by_robot(torch.stack(list(losses.values())).cpu(), actions, batch, is_counted, spec)
         ranks.heartbeat()
     engine.model.train()
@@ -85,7 +85,11 @@ def _predict(
     if not (imagine or engine.model.has_actions):
         return losses, batch.actions.cpu(), None
     current = batch.latents[:, :, :1]
-    actions, latents = sample(engine.model, current, batch.conditions, noise.video, noise.action[:, 0], imagine)
+    padding = None
+    if engine.spec.inputs.canvas:  # A missing camera's tile is not visible either, but its latents are not zeros.
+        padding = ~batch.visible[:, None, None] & (current == 0).all(1, keepdim=True)
+    start = noise.action[:, 0]
+    actions, latents = sample(engine.model, current, batch.conditions, noise.video, start, imagine, padding)
     return losses, actions.cpu(), latents
 
 
@@ -136,15 +140,6 @@ def _robot_metrics(sums: _Sums, is_held_out: bool) -> dict[str, float]:
         return metrics
     # These are from training demos. They get other names, so that nobody takes them for held-out figures.
     return {f"seen_{name.removeprefix('validation_')}": value for name, value in metrics.items()}
-
-
-def _real_and_imagined(batch: Batch, imagined: Tensor, spec: ModelSpec) -> Tensor:
-    """Returns the real and the `imagined` latents [2, C, T, H, W] of the first sample."""
-    real = batch.latents[0].float()
-    first = imagined[0].cpu()
-    if spec.inputs.canvas:  # The padding is no target, so what the model makes of it means nothing.
-        first = torch.where(batch.visible[0], first, real)
-    return torch.stack([real, first])
 
 
 def _draw(latents: Tensor, engine: "Engine", settings: Settings) -> Image.Image | None:

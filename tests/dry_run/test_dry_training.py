@@ -28,3 +28,12 @@ def test_steps_compile_whole_and_once_and_take_the_planned_memory(name, record_p
     assert (figures["fp8_products"] > 0) == (name == "fp8")
     for peak in ("peak_gb", "highest_peak_gb"):
         assert figures[peak] == pytest.approx(figures["planned_gb"], rel=0.1)
+
+
+@pytest.mark.slow
+def test_a_step_on_mixed_robots_costs_what_a_step_on_one_does(record_property):
+    one, mixed = (figures_of(f"robots-{count}", "robots.py", count) for count in (1, 100))
+    record_property("robots", {"one": one, "mixed": mixed})
+    assert (mixed["graphs"], mixed["graph_breaks"], mixed["compiled_later"]) == (one["graphs"], [], 0)
+    assert mixed["waits"] == one["waits"]
+    assert mixed["launches"] == pytest.approx(one["launches"], rel=0.03)

@@ -46,7 +46,7 @@ class StackedLinear(nn.Module):
 
 def end_layer(in_sizes: Sequence[int], out_sizes: Sequence[int]) -> PlainLinear | StackedLinear:
     """Returns the layer that maps each robot's number of inputs to its number of outputs."""
-    return PlainLinear(*in_sizes, *out_sizes) if len(in_sizes) == 1 else StackedLinear(in_sizes, out_sizes)
+    return PlainLinear(in_sizes[0], out_sizes[0]) if len(in_sizes) == 1 else StackedLinear(in_sizes, out_sizes)
 
 
 @cache

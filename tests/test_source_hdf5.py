@@ -78,8 +78,18 @@ def test_libero_demos_become_what_the_papers_datasets_hold(tmp_path, out, conven
     assert (shard_set.manifest.inputs.fps, found[0]["instruction"]) == (20, "open the drawer")
     assert found[1]["state"].tolist() == VALUES[1, :8].tolist()
     assert found[0]["actions"][:4, 6].tolist() == [1, 0, 0, 0], "LIBERO's own files observe after acting"
+    with pytest.raises(UserError, match="LIBERO records changes"):
+        run(tmp_path / "libero_goal", tmp_path / "thin", "prepare.encoders=tiny", "prepare.thin=2", config="libero")
     with pytest.raises(UserError, match="convert_gripper: True there"):
         run(tmp_path / "libero_goal", out, "prepare.encoders=tiny", "prepare.action=actions", config="libero")
+
+
+def test_demos_that_state_no_rate_are_thinned_from_the_given_one(tmp_path, out):
+    shard_set = run(write_aloha(tmp_path / "episode_0.hdf5"), out, "prepare.fps=50", "prepare.thin=2")
+    found = windows(shard_set)
+    assert shard_set.manifest.inputs.fps == 25
+    assert_scene([window | {"frame": 2 * window["frame"]} for window in found])
+    assert found[0]["actions"][:3].tolist() == VALUES[1::2].tolist()
 
 
 def test_robomimic_images_are_upright_already(tmp_path, out):

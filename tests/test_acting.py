@@ -80,7 +80,7 @@ def test_what_is_kept_between_calls_changes_no_action(kind):
     spec = make_spec(layers=2, **KINDS[kind])
     policy, scenes = policy_of(spec), [Observation(**observe(spec, seed)) for seed in range(3)]
     scenes[1] = scenes[1]._replace(instruction="so long that it leaves no padding " * 3)
-    images, states, texts, seeds = zip(*map(policy.prepare, scenes), strict=True)
+    images, states, texts, seeds, _ = zip(*map(policy.prepare, scenes), strict=True)
     text = pack_text(policy.text.embed(texts), range(3), spec.inputs.text_len)
     conditions = Conditions(*text, torch.stack(states), torch.full((3,), kind != "no state"), torch.zeros(3).long())
     noise = map(torch.stack, zip(*map(policy.noise, seeds), strict=True))

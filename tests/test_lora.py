@@ -75,6 +75,7 @@ def test_the_merged_model_is_the_one_that_peft_ran(runs, tmp_path):
     changed = {name for name in base if name.startswith("mixtures.video.") and not tensors[name].equal(base[name])}
     assert changed == run.adapter.factors.keys()
     assert len(changed) == 2 * 10
+    torch.testing.assert_close(dict(read_model(folder / "plain").tensors()), dict(tensors), rtol=0, atol=0)
 
 
 def test_an_adapter_on_another_base_is_refused(runs, tmp_path):

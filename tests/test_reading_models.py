@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from made_models import lively_weights, make_model, make_run, make_spec, observe, policy_of
-from scripted import Line
 
 import wamkit
 from wamkit import Policy, UserError
@@ -60,7 +59,7 @@ def test_a_command_keeps_its_checkpoint_and_an_evaluation_refuses_the_next(tmp_p
     spec = make_spec(["front"], 1, 1)
     run, out = str(tmp_path / "run"), str(tmp_path / "out")
     make_run(run, spec)
-    evaluation = Evaluation(run, f"scripted:{Line.__name__}", out, {}, False)
+    evaluation = Evaluation(run, "scripted:Line", out, {}, False)
     before = Policy.from_pretrained(run).act(**observe(spec))
     evaluation.folder.add(Outcome(task="walk", group="flat", trial=0, outcome="success"))
 
@@ -70,6 +69,15 @@ def test_a_command_keeps_its_checkpoint_and_an_evaluation_refuses_the_next(tmp_p
     with pytest.raises(UserError, match="has episodes with checkpoint_step 3, not 4"):
         Evaluation(run, "scripted:Line", out, {}, False)
     assert Evaluation(f"{run}/checkpoints/step-00000003", "scripted:Line", out, {}, False).folder.has_finished_any()
+
+
+def test_queued_evaluations_get_one_checkpoint_and_their_robot(lab, tmp_path, capsys):
+    (tmp_path / "cluster.yaml").write_text("gpus: 0")
+    words = ["eval", str(lab / "run"), "--robot=small", "--benchmark=scripted:Line", f"--out={tmp_path / 'out'}"]
+    assert main([*words, f"--cluster={tmp_path / 'cluster.yaml'}", "--dry-run"]) == 0
+    commands = [line for line in capsys.readouterr().out.splitlines() if "--same-model" in line]
+    assert commands
+    assert all("run/checkpoints/step-00000003 " in line and "--robot=small" in line for line in commands)
 
 
 def test_only_an_export_is_published_and_it_takes_the_results_of_its_checkpoint(tmp_path):

@@ -5,7 +5,6 @@
 - A state outside the data is clamped to ±LIMIT, and one far outside it is refused.
 """
 
-import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -47,14 +46,14 @@ class Normalizer:
         else:
             self.centre = mean
             self.spread = std + 1e-8
-        self._always_zero = torch.zeros_like(constant) if as_released else constant
+        self.always_zero = torch.zeros_like(constant) if as_released else constant
         self._offset = torch.where(constant, mean.clamp(low, high), self.centre)
         # A constant's prediction is multiplied by 0 and not replaced, so that a fault in the model still shows as NaN.
         self._gain = self.spread.masked_fill(constant, 0)
 
     def normalize(self, values: Tensor, limit: float = LIMIT) -> Tensor:
         """Returns `values` [..., size] in the model's units, as float32 clamped to ±`limit`."""
-        return ((values - self.centre) / self.spread).clamp(-limit, limit).masked_fill(self._always_zero, 0).float()
+        return _normalize(values, self.centre, self.spread, self.always_zero, limit)
 
     def unnormalize(self, values: Tensor) -> Tensor:
         """Returns `values` [..., size] in the robot's units, as float32. They are not clamped."""
@@ -72,21 +71,21 @@ class StackedNormalizers:
     Each is padded to `size` values, and leaves the padding as it is.
     """
 
-    # What `Normalizer.normalize` reads, with the padding of each.
-    _PADDING = (("centre", 0), ("spread", 1), ("_always_zero", False))
-
     def __init__(self, normalizers: Sequence[Normalizer], size: int) -> None:
-        self._first = normalizers[0]
-        self._tables = {}
-        for name, padding in self._PADDING:
-            rows = [getattr(normalizer, name) for normalizer in normalizers]
-            self._tables[name] = torch.stack([functional.pad(row, (0, size - len(row)), value=padding) for row in rows])
+        def stack(rows: list[Tensor], padding: float) -> Tensor:
+            return torch.stack([functional.pad(row, (0, size - len(row)), value=padding) for row in rows])
+
+        self._centre = stack([each.centre for each in normalizers], 0)
+        self._spread = stack([each.spread for each in normalizers], 1)
+        self._always_zero = stack([each.always_zero for each in normalizers], False)
 
     def normalize(self, values: Tensor, robot: Tensor, limit: float = LIMIT) -> Tensor:
         """Returns `values` [..., size] as each one's `robot` [...] normalises them."""
-        gathered = copy.copy(self._first)
-        vars(gathered).update({name: table[robot] for name, table in self._tables.items()})
-        return gathered.normalize(values, limit)
+        return _normalize(values, self._centre[robot], self._spread[robot], self._always_zero[robot], limit)
+
+
+def _normalize(values: Tensor, centre: Tensor, spread: Tensor, always_zero: Tensor, limit: float) -> Tensor:
+    return ((values - centre) / spread).clamp(-limit, limit).masked_fill(always_zero, 0).float()
 
 
 def to_relative(actions: Tensor, state: Tensor, relative: RelativeActions | None) -> Tensor:

@@ -98,7 +98,7 @@ def require_targets(pairs: Pairs, sample: WindowSample, robot: str, inputs: Inpu
     if wrong := [position for position, is_right in zip(pairs, is_target, strict=True) if not is_right]:
         raise UserError(
             f"data.relative_actions: in the demos of {robot}, the state does not follow {_labels(wrong, inputs)}. "
-            "These are changes already, or in other units than the state, and subtracting it would harm the policy; "
+            "Subtracting the state harms a value that is a change already, a gripper's command, or in other units; "
             f"{_without(wrong, list(pairs), robot)}"
         )
 

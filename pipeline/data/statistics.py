@@ -59,7 +59,7 @@ def describe_scaling(shards: ShardSet, roles: Roles, scaling: Scaling) -> Iterat
         labels = [value_label("action", inputs.action_names, position) for position in range(inputs.action_dim)]
         yield f"relative to the state: {', '.join(labels[position] for position in positions)}"
         if absolute := [label for position, label in enumerate(labels) if position not in positions]:
-            yield f"absolute: {', '.join(absolute)}"
+            yield f"absolute: {format_list(absolute)}"
     constant = []
     clamped = []
     for part in TRAINED_ROLES:

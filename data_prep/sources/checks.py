@@ -88,10 +88,14 @@ def check_rows(reader: object, episode: SourceEpisode, rows: Any) -> EpisodeRows
     if len(rows.instructions) != episode.length:
         raise BrokenEpisode(f"it has {len(rows.instructions)} instructions for {episode.length} frames")
     if not (isinstance(rows.flags, Mapping) and _is_strings(list(rows.flags))):
-        raise reader_fault(reader, f"rows() must give `flags` as a dict by column name, not {_describe(rows.flags)}")
+        raise reader_fault(
+            reader, f"rows() must give `flags` as a dict by column name, not {describe_value(rows.flags)}"
+        )
     for name, values in rows.flags.items():
         if np.asarray(values).dtype.kind not in "fiub":
-            raise reader_fault(reader, f"the flag {name} must be a number or an array of them, not {_describe(values)}")
+            raise reader_fault(
+                reader, f"the flag {name} must be a number or an array of them, not {describe_value(values)}"
+            )
     actions = _check_values(reader, "actions", rows.actions, episode.length)
     states = _check_values(reader, "states", rows.states, episode.length)
     return rows._replace(actions=actions, states=states)

@@ -1,7 +1,6 @@
 """Constant, rare and far-out values, in training and in acting."""
 
 import json
-from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -200,7 +199,11 @@ def test_each_step_counts_the_targets_that_the_papers_protocol_clamps(rare, tmp_
 def test_a_run_resumes_on_a_split_that_a_new_run_would_not_get(tmp_path):
     add_source(tmp_path / "shards", "varied", [(f"instruction {n}", 2) for n in range(6)])
     settings = load_settings("tiny", [f"data.shards={tmp_path / 'shards'}", f"run.dir={tmp_path / 'run'}"])
-    with patch("wamkit.pipeline.data.dataset.assign_roles", partial(assign_roles, format_1=True)):
+
+    def as_format_1(*arguments, **options):
+        return assign_roles(*arguments, **options | {"format_1": True})
+
+    with patch("wamkit.pipeline.data.dataset.assign_roles", as_format_1):
         run = plan_session(settings).run
     assert plan_session(settings).run.data_fingerprint != run.data_fingerprint
     store.commit(settings.run.dir, store.CheckpointManifest(run=run, progress=store.Progress(step=1), files={}))

@@ -27,8 +27,9 @@ def find_motion(rows: EpisodeRows, profiles: dict[str, Profile]) -> tuple[int, i
     if rows.states is None:
         frames = _changes(rows.actions, tolerance) + _nonzero_deltas(rows.actions, tolerance, is_switch)
     else:
-        # A state shows what the action of the frame before it did.
-        frames = [frame - 1 for frame in _changes(rows.states, _tolerance(rows.states, profiles["state"]))]
+        changes = _changes(rows.states, _tolerance(rows.states, profiles["state"]))
+        # A state shows what the action of the frame before it did. If the last one is new, the robot has not stopped.
+        frames = [frame - 1 for frame in changes] + [frame for frame in changes if frame == length - 1]
         # The state may lack the gripper, or the recording may end before the gripper follows its command.
         frames += _changes(rows.actions[:, is_switch], tolerance[is_switch])
     return (min(frames), max(frames) + 1) if frames else (0, length)

@@ -27,7 +27,7 @@ def motion(actions, states=None):
     [
         ([REACH], [REACH, REST], (20, 60)),
         ([REACH, FRAMES >= 80], [REACH], (20, 81)),
-        ([REACH], [180 * REACH, 0.04 * (FRAMES > 98)], (20, 99)),
+        ([REACH], [180 * REACH, 0.04 * (FRAMES > 98)], (20, 100)),
         ([np.r_[REACH[1:], 1], REST + 2], None, (20, 60)),
         ([(FRAMES < 50) * 0.1 + (FRAMES // 10 == 4) * 0.1, REST, FRAMES >= 70], None, (0, 71)),
         ([REST], [REST], (0, 100)),

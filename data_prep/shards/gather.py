@@ -38,7 +38,7 @@ def gather(stage: StagingArea, source: Source, without: Sequence[Skipped] = ()) 
     """
     skipped = {entry.episode: entry for entry in without}
     notes = []
-    facts = {}
+    facts: dict[int, EpisodeFacts] = {}
     # This is a pass of its own, since a later part can find an episode broken whose start is fine.
     for part in _read_parts(stage.url, source, "windows"):
         notes += part.get("notes", [])

@@ -184,7 +184,7 @@ class LeRobotReader(SourceReader):
             instructions = [self._instruction(index) for index in indices]
         actions = join_columns({name: numeric_column(table, name) for name in self.action}, episode.length)
         states = join_columns({name: numeric_column(table, name) for name in self.state}, episode.length)
-        flags = {**read_flags(table, self._scalars), **self.entries[episode.number].flags}
+        flags = read_flags(table, self._scalars) | self.entries[episode.number].flags
         return EpisodeRows(instructions[0], instructions, actions, states, flags)
 
     def _instruction(self, index: int) -> str:

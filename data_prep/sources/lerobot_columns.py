@@ -34,9 +34,9 @@ def scalar_columns(info: LeRobotInfo, stored: Mapping[str, pa.DataType]) -> list
     return [name for name in dict.fromkeys([*declared, *plain]) if name not in BOOKKEEPING]
 
 
-def read_flags(table: pa.Table, columns: Sequence[str]) -> dict[str, np.ndarray]:
+def read_flags(table: pa.Table, columns: Sequence[str]) -> dict[str, np.ndarray | float]:
     """Returns those of the scalar `columns` that `table` has as numbers."""
-    flags = {}
+    flags: dict[str, np.ndarray | float] = {}
     for name in columns:
         with suppress(BrokenEpisode, pa.ArrowException):
             flags[name] = numeric_column(table, name)

@@ -288,7 +288,8 @@ def test_an_earlier_releases_shards_gain_facts_with_no_encoding_or_else_are_enco
 def test_a_run_on_the_older_version_resumes_and_a_new_one_trains_as_on_fresh_shards(tmp_path, out, small_run):
     def train(name, url):
         words = [*small_run, f"data.shards={url}", f"run.dir={tmp_path / name}", "train.steps=2", "checkpoint.every=1"]
-        assert main(["train", *words]) == 0
+        # A source that has changed keeps its validation episodes, which fresh shards draw anew.
+        assert main(["train", *words, "data.validation_share=0"]) == 0
         return stored_files(max((tmp_path / name / "checkpoints").iterdir()))
 
     def weights(files):

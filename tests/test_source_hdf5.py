@@ -85,7 +85,9 @@ def test_libero_demos_become_what_the_papers_datasets_hold(tmp_path, out, conven
 
 
 def test_demos_that_state_no_rate_are_thinned_from_the_given_one(tmp_path, out):
-    shard_set = run(write_aloha(tmp_path / "episode_0.hdf5"), out, "prepare.fps=50", "prepare.thin=2")
+    shard_set = run(
+        write_aloha(tmp_path / "episode_0.hdf5"), out, "prepare.fps=50", "prepare.thin=2", "prepare.instruction=go"
+    )
     found = windows(shard_set)
     assert shard_set.manifest.inputs.fps == 25
     assert_scene([window | {"frame": 2 * window["frame"]} for window in found])

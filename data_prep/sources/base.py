@@ -58,7 +58,7 @@ class SourceReader(ABC):
     fps: float | None = None
     format: str = "custom"
     instructions: Sequence[str]
-    without_instruction = 0
+    without_instruction: int = 0
     action_dim: int
     state_dim: int
     action: Sequence[str] = ()

@@ -16,6 +16,7 @@ class ThinnedReader(SourceReader):
 
     def __init__(self, recorded: SourceReader) -> None:
         super().__init__(recorded.folder, recorded.settings)
+        # These are the attributes that a reader sets, each of which the base class annotates.
         for name in SourceReader.__annotations__:
             setattr(self, name, getattr(recorded, name))
         self.recorded = recorded

@@ -122,8 +122,7 @@ def test_fine_tuning_for_another_robot_and_paradigm_renews_only_what_must_be(tmp
     assert all(name in summary for name in renewed)
     assert "model.paradigm: simple → latent" in summary
     assert "front 32×32, wrist 32×32 at 20 fps → top 32×32 at 20 fps" in started(base, make_spec(["top"]))[1]
-    with pytest.raises(UserError, match="is a run"):
-        started(tmp_path / "run", make_spec())
+    assert "from its step 3 of 9" in started(tmp_path / "run", make_spec())[1]
 
 
 def test_fine_tuning_on_the_wrong_base_is_refused(tmp_path):

@@ -30,6 +30,13 @@ def test_zero_2_looks_for_overflow_in_check_overflow_and_again_in_the_norm():
     assert "self._global_grad_norm =" in step
 
 
+def test_zero_links_adams_state_again_once_its_flag_is_cleared():
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+    link = inspect.getsource(DeepSpeedZeroOptimizer._lazy_init_hp_params_optimizer_state)
+    assert "if not self._hp_optimizer_states_linked:" in link
+
+
 def test_deepspeed_knows_a_split_weight_by_tensor_model_parallel():
     from deepspeed.runtime.utils import is_model_parallel_parameter
 

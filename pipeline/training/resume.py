@@ -64,8 +64,10 @@ def plan_session(settings: Settings, before: int | None = None) -> Session:
         require_fp8("train.precision=fp8", None)
     require_attention("train.attention", settings.train.attention)
     check_extensions(settings)
-    refuse_own_weights(settings.model.init, run_dir)
     checkpoint = store.latest_checkpoint(run_dir, before)
+    # A run that has begun may since have been moved to the folder that it started from.
+    if checkpoint is None or checkpoint.manifest.run.settings["model"]["init"] != settings.model.init:
+        refuse_own_weights(settings.model.init, run_dir)
     cleanup.refuse_shared_checkpoints(run_dir, checkpoint.manifest.run.home if checkpoint else None)
     if checkpoint is None:
         return Session(_new_run(settings, run_dir), None, [])

@@ -32,8 +32,7 @@ def assumed_inputs(settings: Settings) -> Inputs:
         text_dim=TEXT_DIM if prepare.encoders == TINY else UMT5_WIDTH,
         action_dim=7,
         state_dim=8,
-        **prepare.window,
-    )
+    ).model_copy(update=prepare.window)
 
 
 def estimate(settings: Settings, world: int, gpu_gb: float = 80) -> dict[str, Any]:

@@ -72,7 +72,7 @@ def test_from_recordings_and_clips_to_a_served_robot(tmp_path):
         assert "video of clips" in card and str(tmp_path) not in card
 
     with h5py.File(tmp_path / "demos/episode_0.hdf5") as file:
-        frames, state = {name: file[f"observations/images/{name}"][2] for name in CAMERAS}, file["observations/qpos"][2]
+        frames, state = {name: file[f"observations/images/{name}"][0] for name in CAMERAS}, file["observations/qpos"][0]
     server, run, seen = (
         Server(policy.spec, ServeSettings(port=0, preset="aloha", prompt=PROMPT, seed=0)),
         policy.run,
@@ -83,13 +83,13 @@ def test_from_recordings_and_clips_to_a_served_robot(tmp_path):
         got = openpi_robots.drive(openpi_robots.aloha, server.url, tmp_path, state=state, **frames)
         options = [f"--config={tmp_path}/towel.yaml", "--replan=2", f"--out={tmp_path}/replay.png"]
         assert main(["replay", server.url, str(tmp_path / "demos"), *options]) == 0
-    assert torch.equal(seen[2].image, seen[0].image), "replay sends a frame as the robot's client does"
+    assert torch.equal(seen[1].image, seen[0].image), "replay sends a frame as the robot's client does"
     assert got["reset_pose"].tolist() == [0, -0.96, 1.16, 0, -0.3, 0]
 
     images = dict(zip(policy.cameras, frames.values(), strict=False))
     shards = ShardSet(str(tmp_path / "shards"))
     demos = [index.source.name for index in shards.indexes].index("demos")
-    prepared = shards.window(demos, 2)["latents"][:, :1]
+    prepared = shards.window(demos, 0)["latents"][:, :1]  # An episode's first window is not augmented.
     direct = policy.prepare(Observation(images, state, PROMPT)).image
     assert torch.equal(policy.video.encode(direct[None, :, None])[0].to(prepared.dtype), prepared)
     assert (seen[0].image.float() - direct).abs().mean() < 1  # of 255

@@ -21,6 +21,7 @@ from wamkit.pipeline.data.batches import training_batches
 from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.data.normalization import LIMIT, Normalizer, to_absolute, to_relative, widen_std
 from wamkit.pipeline.data.relative import choose_pairs
+from wamkit.pipeline.inference.observation import blank_observation
 from wamkit.pipeline.inference.openpi_presets import LiberoPreset
 
 NAMES = {"action_names": ("elbow", "wrist", "gripper"), "state_names": ("gripper", "wrist", "elbow")}
@@ -224,6 +225,18 @@ def test_a_models_statistics_are_kept_only_for_the_same_relative_values(arm, tmp
     plain = make_model(tmp_path / "plain", dataset(arm).spec(architecture))
     with pytest.raises(UserError, match="no percentiles"):
         dataset(fewer, f"data.statistics={plain}", words[1]).scaling()
+
+
+def test_a_quantile_model_acts_the_same_after_fast_wams_format(arm, tmp_path):
+    spec = dataset(arm, "data.normalization=quantile").spec(make_spec().architecture)
+    model = make_model(tmp_path / "quantile", spec)
+    pt = tmp_path / "pt"
+    assert main(["export", str(model), "--format=pt", f"--out={pt}"]) == 0
+    files = [f"{pt}/model.pt", f"--stats={pt}/dataset_stats.json", f"--config={pt}/wamkit.yaml"]
+    assert main(["import", *files, f"--out={tmp_path / 'back'}"]) == 0
+    observation = blank_observation(spec, "reach")._replace(state=spec.scaling.state.max)
+    first, second = (Policy.from_pretrained(folder).act(*observation) for folder in (model, tmp_path / "back"))
+    np.testing.assert_allclose(second, first, rtol=1e-5, atol=1e-6)
 
 
 def test_a_small_sample_takes_no_rare_movement_for_a_constant(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ def export_fastwam(
 
     Args:
         out: A new or empty folder.
-        spec: All that acting needs besides the weights.
+        spec: All that acting needs besides the weights. Its normalising is `minmax` or `meanstd`.
         tensors: The weights by name.
         precision: The type to store them in.
         step: The training step that the file records.
@@ -53,7 +53,6 @@ def _unknown_features(spec: ModelSpec) -> list[str]:
     is_used = {
         f"model.future={spec.architecture.future}": spec.architecture.future != "noise",
         "data.relative_actions": spec.scaling.relative is not None,
-        "data.normalization=quantile": spec.scaling.mode == "quantile",
         "latents padded to the size of another robot's image": inputs.canvas not in (None, inputs.image_size),
     }
     return [feature for feature, used in is_used.items() if used]

@@ -63,10 +63,7 @@ def find_actions(folder: SourceFolder) -> str | None:
 def explain_no_source(folder: SourceFolder) -> str:
     """Returns the end of the error about a `folder` in which no reader finds a dataset."""
     if any(re.search(r"(^|/)parts/[0-9a-f]{16}/|(^|/)index/[0-9a-f]{16}/", path) for path in folder.files):
-        return (
-            ", but shards that `wam prepare` made. A run reads one shard set, as data.shards; to combine several, "
-            "prepare their sources into one --out"
-        )
+        return ", but shards that `wam prepare` made. To train on several shard sets, write 'data.shards=[A, B]'"
     if unread := name_format(folder.files):
         return f". It has {unread}. wamkit does not read these; {CONVERT}"
     if archives := sorted(filter(_ARCHIVE.search, folder.files)):

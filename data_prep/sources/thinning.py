@@ -48,7 +48,7 @@ class ThinnedReader(SourceReader):
         last_targets = np.minimum(kept + self.thin, whole.length) - 1
         # The flags stay whole, since a success may be marked only in a frame that is dropped.
         return rows._replace(
-            instructions=[rows.instructions[frame] for frame in kept],
+            instructions=[rows.instructions[frame] for frame in kept.tolist()],
             actions=None if rows.actions is None else rows.actions[last_targets],
             states=None if rows.states is None else rows.states[kept],
         )

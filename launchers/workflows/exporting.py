@@ -36,6 +36,9 @@ def export(
 
 def export_pt(run: str, out: str, step: int | None, precision: Precision | None, robot: str | None) -> str:
     """Writes the same weights as `export` in Fast-WAM's `.pt` format, and returns advice on how to run them."""
+    from wamkit.pipeline.data.normalization import quantiles_as_meanstd
+
     model = find_model(run, step).for_acting(robot)
     config = model.config
-    return export_fastwam(out, model.spec, model.open_stored(), precision or config.precision, config.origin.step)
+    spec = model.spec.model_copy(update={"scaling": quantiles_as_meanstd(model.spec.scaling)})
+    return export_fastwam(out, spec, model.open_stored(), precision or config.precision, config.origin.step)

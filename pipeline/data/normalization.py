@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wamkit.configs.spec import MIN_RANGE, Normalization, RelativeActions, Statistics
+from wamkit.configs.spec import MIN_RANGE, Normalization, RelativeActions, Scaling, Statistics
 
 LIMIT = 5.0
 FAR = 5.0  # A value may lie this many times its own size outside the data.
@@ -86,6 +86,19 @@ class StackedNormalizers:
 
 def _normalize(values: Tensor, centre: Tensor, spread: Tensor, always_zero: Tensor, limit: float) -> Tensor:
     return ((values - centre) / spread).clamp(-limit, limit).masked_fill(always_zero, 0).float()
+
+
+def quantiles_as_meanstd(scaling: Scaling) -> Scaling:
+    """Returns a `meanstd` scaling that maps values as a `quantile` one does, for code that knows no quantiles."""
+    if scaling.mode != "quantile":
+        return scaling
+    changes: dict[str, object] = {"mode": "meanstd"}
+    for part, statistics in (("action", scaling.action), ("state", scaling.state)):
+        normalizer = Normalizer(statistics, "quantile")
+        centre = tuple(normalizer.centre.tolist())
+        spread = tuple(normalizer.spread.tolist())
+        changes[part] = Statistics(min=statistics.min, max=statistics.max, mean=centre, std=spread)
+    return scaling.model_copy(update=changes)
 
 
 def to_relative(actions: Tensor, state: Tensor, relative: RelativeActions | None) -> Tensor:

@@ -102,7 +102,8 @@ def quick(small_run):
 def test_a_run_takes_sources_and_ready_shards_together(tmp_path, arm, quick, small_shards, capsys):
     words = ["run", str(arm), str(small_shards), *quick, "prepare.text_len=12", f"run.dir={tmp_path / 'run'}"]
     assert main(words) == main(words) == 0
-    assert "--robot" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "--robot" in printed and "error of arm on" in printed and "error of colours_v30 on" in printed
     assert [robot.name for robot in store.read_run(str(tmp_path / "run")).spec.robots] == ["arm", "colours_v30"]
     policy = wamkit.Policy.from_pretrained(tmp_path / "run/model", robot="arm")
     assert policy.act({policy.cameras[0]: image((9, 9, 9))}, [-1], "task 0").shape == (32, 2)

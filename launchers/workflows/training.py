@@ -22,19 +22,24 @@ class TrainResult(NamedTuple):
 
     @property
     def summary(self) -> str:
-        """One sentence on the last validation, as `wam train` prints it."""
+        """A sentence on the last validation of each robot, as `wam train` prints them."""
         last = self.metrics[-1] if self.metrics else {}
-        is_held_out = "action_mse" in last
-        prefix = "" if is_held_out else "seen_"
-        error = last.get(f"{prefix}action_mse")
-        baseline = last.get(f"{prefix}mean_action_mse")
-        if error is None or not baseline:
-            return f"Trained {self.run_dir}."
-        episodes = "held-out episodes" if is_held_out else "training episodes (none is held out)"
-        return (
-            f"Mean squared action error on {episodes}: {error:.4g}, "
-            f"against {baseline:.4g} for always predicting the mean action ({error / baseline:.1%})."
-        )
+        sentences = [_describe_error(key, last) for key in last if key.removeprefix("seen_").startswith("action_mse")]
+        return "\n".join(filter(None, sentences)) or f"Trained {self.run_dir}."
+
+
+def _describe_error(key: str, metrics: dict[str, Any]) -> str | None:
+    """`key` is such as `action_mse`, or `seen_action_mse/ROBOT`."""
+    error = metrics[key]
+    baseline = metrics.get(key.replace("action_mse", "mean_action_mse", 1))
+    if error is None or not baseline:
+        return None
+    robot = key.partition("/")[2]
+    episodes = "training episodes (none is held out)" if key.startswith("seen_") else "held-out episodes"
+    return (
+        f"Mean squared action error{f' of {robot}' if robot else ''} on {episodes}: {error:.4g}, "
+        f"against {baseline:.4g} for always predicting the mean action ({error / baseline:.1%})."
+    )
 
 
 def train(settings: Settings) -> TrainResult:

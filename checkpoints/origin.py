@@ -79,7 +79,7 @@ def origin_of(checkpoint: Checkpoint) -> Origin:
         base_model=base_model_name(run.settings.get("model", {}).get("init"), run.spec.inputs.encoders.name),
         data=run.data_summary,
         recipe=_recipe(run),
-        metrics={name: last_line[name] for name in _VALIDATION_METRICS if last_line.get(name) is not None},
+        metrics={name: value for name, value in last_line.items() if _is_validation(name) and value is not None},
     )
 
 
@@ -96,3 +96,8 @@ def _recipe(run: Run) -> dict[str, Any]:
     if train.get("schedule") == "wsd":
         recipe["train.decay_share"] = train["decay_share"]
     return recipe
+
+
+def _is_validation(metric: str) -> bool:
+    """With several robots, each has its own, such as `action_mse/NAME`."""
+    return metric.partition("/")[0] in _VALIDATION_METRICS

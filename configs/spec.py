@@ -106,6 +106,14 @@ class Inputs(StoredRecord):
         """Returns the shape of a window in words."""
         return f"{self.horizon} actions and {self.video_frames} video frames at a stride of {self.frame_stride}"
 
+    def size_of(self, part: str) -> int:
+        """Returns the number of values in `part`, which is `action` or `state`."""
+        return self.action_dim if part == "action" else self.state_dim
+
+    def names_of(self, part: str) -> tuple[str, ...]:
+        """Returns the names of the values in `part`, which is `action` or `state`."""
+        return self.action_names if part == "action" else self.state_names
+
     @property
     def latent_frames(self) -> int:
         """The number of latent frames in a window, the current one included."""

@@ -26,7 +26,7 @@ MIX = ["data.validation_share=0", "data.weights={droid_v30: 10, sample: 0.2}"]
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lab")
     sources = [outside_data("droid_v30"), outside_data("gr00t_gr1_v20"), "sample", outside_data("droid_clips")]
-    wam("run", *sources, *PREPARE, *MIX, "train.steps=1200", "validation.windows=384", f"run.dir={folder}")
+    wam("run", *sources, *PREPARE, *MIX, "validation.windows=384", f"run.dir={folder}")
     return folder
 
 

@@ -3,8 +3,9 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
-from made_sources import SMALL, run, stored_files, write_lerobot, write_video
+from made_sources import SMALL, cut_short, edit_table, run, stored_files, table_of, video_of, write_lerobot, write_video
 from made_sources import plain as image
 from support import DATA
 
@@ -13,6 +14,7 @@ from wamkit import UserError
 from wamkit.checkpoints import store
 from wamkit.data_prep.shards.layout import read_version, robot_sets
 from wamkit.launchers.cli import main
+from wamkit.pipeline.data.dataset import TrainingData
 
 COLOURS = DATA / "colours_v30"  # two cameras, and other sizes than `write_lerobot` has
 
@@ -121,3 +123,52 @@ def test_the_refusal_of_new_episodes_gives_the_command_that_goes_on(tmp_path, ar
     runs = [store.read_run(str(tmp_path / name)) for name in ("monday", "monday-2")]
     assert [each.data_version for each in runs] == [1, 2]
     assert runs[1].settings["model"]["init"] == str(tmp_path / "monday")
+
+
+def test_a_robot_that_fails_leaves_no_set_that_seems_whole(tmp_path, arm, out):
+    slow = write_lerobot(tmp_path / "slow", [40], fps=10)
+    cut_short(video_of(slow, 0))
+    with pytest.raises(UserError, match="slow"):
+        run([arm, slow], out)
+    with pytest.raises(UserError, match="not finished"):
+        read_version(str(out))
+
+
+def test_a_study_of_several_robots_is_refused_before_any_work(arm, out, capsys):
+    assert main(["study", "metaworld", str(arm), str(COLOURS), f"--out={out}", "--only=prepare"]) == 1
+    assert "scores one robot" in capsys.readouterr().err and not out.exists()
+
+
+def with_actions(root, *episodes):
+    shutil.rmtree(root, ignore_errors=True)
+    write_lerobot(root, [len(actions) for actions in episodes])
+    for number, actions in enumerate(episodes):
+        edit_table(table_of(root, number), action=actions.tolist())
+    return root
+
+
+def training_data(*words):
+    return TrainingData(wamkit.load_settings("tiny", ["data.validation_share=0", *words]).data, seed=0)
+
+
+def test_sets_in_other_units_do_not_pass_for_one_robot(tmp_path):
+    radians = np.random.default_rng(0).uniform(-1, 1, (9, 2))
+    for name, actions in (("radians", radians), ("degrees", np.degrees(radians))):
+        run(with_actions(tmp_path / name, actions), tmp_path / f"{name}-shards")
+    with pytest.raises(UserError, match="do not mean the same"):
+        training_data(f"data.shards=[{tmp_path}/radians-shards, {tmp_path}/degrees-shards]")
+
+
+def test_an_excluded_episode_that_was_renumbered_is_named(tmp_path, out, caplog):
+    episodes = np.random.default_rng(0).uniform(-1, 1, (4, 5, 2))
+    for kept in (episodes, episodes[1:]):
+        run(with_actions(tmp_path / "arm", *kept), out)
+    training_data(f"data.shards={out}", "data.exclude_episodes={arm: [2]}")
+    assert "what was episode 2 is now 1" in caplog.text
+
+
+def test_a_stream_gives_every_augmented_copy(arm, out):
+    run(arm, out, "prepare.augment=true", "prepare.copies=3")
+    dataset = wamkit.Dataset(out)
+    for streamed, number in zip(dataset.stream(), range(len(dataset)), strict=True):
+        assert streamed["latents"].equal(dataset[number]["latents"]) and streamed["copy"] == number % 3

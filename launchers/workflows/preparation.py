@@ -101,8 +101,10 @@ def _encode_and_commit(out: str, plans: Sequence[PreparePlan], settings: Setting
         mark_several_robots(out)
     windows = 0
     summaries = []
+    # Nothing is committed until all is encoded, or a failure would leave a set that seems whole but lacks a robot.
     for plan in plans:
         _encode(plan, settings, share=(0, 1))
+    for plan in plans:
         manifest = steps.finish(plan)
         if add_facts:
             steps.add_missing_facts(plan)

@@ -15,6 +15,7 @@ from wamkit.configs.system import storage
 from wamkit.configs.system.signals import Interrupted, interruptible
 from wamkit.data_prep.robots import plan_robots
 from wamkit.data_prep.shards import ShardSet, latest
+from wamkit.data_prep.shards.layout import robot_sets
 from wamkit.launchers.local.isolated import run_command, run_isolated
 from wamkit.launchers.local.processes import run_processes
 from wamkit.launchers.workflows.arguments import sources_and_shards
@@ -128,7 +129,10 @@ def _sources_to_prepare(work: StudyWork, data: list[str], shared: Settings, dry_
         if not folder.plan.study.record or folder.started():
             raise UserError(f"give the demos, or their shards, after the study's name; {work.shards} has none")
         data = [_record_demos(folder, dry_run)]
-    if not data or not any(plan.new for plan in plan_robots(data, work.shards, shared.prepare)):
+    plans = plan_robots(data, work.shards, shared.prepare) if data else []
+    if len({*robot_sets(work.shards), *(plan.out for plan in plans)}) > 1:
+        raise UserError("a study scores one robot, but this data is of several; give only the sources of one")
+    if not any(plan.new for plan in plans):
         return []
     if started := folder.started():
         raise UserError(f"{folder.at(started[0])} began without some of this data; give a new --out")

@@ -10,11 +10,11 @@ from wamkit.configs.model import Architecture
 from wamkit.configs.spec import ModelSpec, RobotSpec, Scaling
 from wamkit.data_prep.shards.layout import digest
 from wamkit.pipeline.data.filters import filter_episodes
-from wamkit.pipeline.data.history import lasting_validation
+from wamkit.pipeline.data.history import lasting_validation, warn_of_renumbered
 from wamkit.pipeline.data.names import check_settings, is_video_alone, name_meanings, name_sources
 from wamkit.pipeline.data.order import EpisodePool
 from wamkit.pipeline.data.pools import count_samples, make_pool, mix_video, weighted
-from wamkit.pipeline.data.robots import RobotShards, group_robots, shared_canvas
+from wamkit.pipeline.data.robots import RobotShards, check_same_units, group_robots, shared_canvas
 from wamkit.pipeline.data.sets import DataVersion, open_sets, preload, version_of
 from wamkit.pipeline.data.splits import Role, assign_roles
 from wamkit.pipeline.data.statistics import choose_scalings, describe_scaling
@@ -69,6 +69,10 @@ class TrainingData:
         check_settings(settings, self._robots)
         if version is None and fingerprint is None:  # A run that has begun can no longer change these settings.
             self._refuse_unused_settings()
+            for robot in self._all_robots:
+                check_same_units(robot)
+            for shards in self.sets:
+                warn_of_renumbered(shards, settings.exclude_episodes)
 
     def spec(self, architecture: Architecture, measure: bool = True) -> ModelSpec:
         """Returns the spec of a new run's model. Without `measure`, it has only the sizes, and no statistics."""

@@ -4,8 +4,9 @@ A run that starts from yesterday's model must not be validated on what that mode
 """
 
 import hashlib
+import logging
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from wamkit.data_prep.shards.layout import read_version
 from wamkit.data_prep.shards.reader import SourceIndex
 from wamkit.pipeline.data.robots import RobotShards
 from wamkit.pipeline.data.splits import Role, assign_roles
+
+log = logging.getLogger(__name__)
 
 
 def lasting_validation(robot: RobotShards, settings: DataSettings, seed: int, video_alone: bool) -> list[np.ndarray]:
@@ -38,6 +41,30 @@ def lasting_validation(robot: RobotShards, settings: DataSettings, seed: int, vi
         return bool(was_held_out.get(identity, draw < settings.validation_share))
 
     return [np.array([is_held_out(identity) for identity in _identities(index)]) for index in robot.indexes]
+
+
+def warn_of_renumbered(shards: ShardSet, excluded: Mapping[str, Sequence[int]]) -> None:
+    """Warns if a number in `data.exclude_episodes` meant another demo before the last change of its source."""
+    for index in shards.indexes:
+        name = index.source.name
+        if not (excluded.get(name) and index.source.earlier_keys):
+            continue
+        today = dict(zip(_identities(index), index.episodes["number"].tolist(), strict=True))
+        earlier = _previous_index(shards, index)
+        for identity, number in zip(_identities(earlier), earlier.episodes["number"].tolist(), strict=True):
+            if number in excluded[name] and today.get(identity, number) not in excluded[name]:
+                log.warning(
+                    "data.exclude_episodes: %s was renumbered, and what was episode %d is now %d, which is not left "
+                    "out. The setting takes today's numbers.",
+                    *(name, number, today[identity]),
+                )
+
+
+def _previous_index(shards: ShardSet, index: SourceIndex) -> SourceIndex:
+    """Returns the index that a changed source had before its last change."""
+    manifests = (read_version(shards.url, version) for version in range(shards.manifest.version - 1, 0, -1))
+    sources = (stored for manifest in manifests for stored in manifest.sources)
+    return SourceIndex(shards.fetcher, next(old for old in sources if old.source.key in index.source.earlier_keys))
 
 
 def _has_changed(manifest: ShardManifest) -> bool:

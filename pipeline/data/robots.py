@@ -7,7 +7,7 @@ from torch import Tensor
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.spec import Inputs
-from wamkit.data_prep.shards import ShardSet
+from wamkit.data_prep.shards import ShardSet, Source
 
 
 class RobotShards(ShardSet):
@@ -76,6 +76,20 @@ def group_robots(sets: Sequence[ShardSet]) -> list[RobotShards]:
                 "prepare one again with another prepare.robot"
             )
     return robots
+
+
+def check_same_units(robot: RobotShards) -> None:
+    """Compares the shard sets of `robot` as `wam prepare` would have, had their sources been prepared together."""
+    if len(robot.sets) == 1:
+        return
+    from wamkit.data_prep.agreement import check_meanings  # It imports the readers' libraries.
+
+    earlier: list[Source] = []
+    for shards in robot.sets:
+        sources = [index.source for index in shards.indexes]
+        for source in sources if earlier else ():
+            check_meanings(earlier, [source])
+        earlier += sources
 
 
 def shared_canvas(robots: Sequence[RobotShards]) -> tuple[int, int] | None:

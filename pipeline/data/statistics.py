@@ -7,7 +7,7 @@ import torch
 
 from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError, format_list
-from wamkit.configs.spec import Inputs, RelativeActions, Scaling, Statistics
+from wamkit.configs.spec import RelativeActions, Scaling, Statistics
 from wamkit.data_prep.shards import ShardSet, moments
 from wamkit.pipeline.data.given_statistics import read_scaling, require_fit, require_same_pairs
 from wamkit.pipeline.data.normalization import LIMIT, Normalizer, is_constant, to_relative, value_label, widen_std
@@ -64,7 +64,7 @@ def describe_scaling(shards: ShardSet, roles: Roles, scaling: Scaling) -> Iterat
     clamped = []
     for part in TRAINED_ROLES:
         statistics = getattr(scaling, part)
-        names = _names(inputs, part)
+        names = inputs.names_of(part)
         constant += [value_label(part, names, index) for index in np.flatnonzero(is_constant(statistics)).tolist()]
         if statistics.min and (part == "state" or scaling.as_released):
             for index, count in enumerate(_clamped_episodes(shards, roles, part, scaling)):
@@ -89,21 +89,13 @@ def _clamped_episodes(shards: ShardSet, roles: Roles, part: str, scaling: Scalin
     return counts.tolist()
 
 
-def _names(inputs: Inputs, part: str) -> tuple[str, ...]:
-    return inputs.action_names if part == "action" else inputs.state_names
-
-
-def _size(inputs: Inputs, part: str) -> int:
-    return inputs.action_dim if part == "action" else inputs.state_dim
-
-
 def _episode_masks(roles: Roles, used: Sequence[Role]) -> list[np.ndarray]:
     return [np.isin(source_roles, used) for source_roles in roles]
 
 
 def _merge(shards: ShardSet, chosen: Masks, part: str) -> Statistics:
     rows = [index.episodes[part][mask] for index, mask in zip(shards.indexes, chosen, strict=True)]
-    return moments.statistics(rows, _size(shards.manifest.inputs, part))
+    return moments.statistics(rows, shards.manifest.inputs.size_of(part))
 
 
 def _measure(shards: ShardSet, roles: Roles, settings: DataSettings, robots: int) -> Scaling:
@@ -139,7 +131,7 @@ def _read_given(shards: ShardSet, roles: Roles, settings: DataSettings, robots: 
     scaling = read_scaling(settings, shards.manifest.robot, inputs)
     chosen = {part: _episode_masks(roles, used) for part, used in TRAINED_ROLES.items()}
     for part, stored in [("action", scaling.absolute_action), ("state", scaling.state)]:
-        require_fit(settings.statistics, part, stored, _merge(shards, chosen[part], part), _names(inputs, part))
+        require_fit(settings.statistics, part, stored, _merge(shards, chosen[part], part), inputs.names_of(part))
     pairs = _pairs(shards, roles, settings, scaling.absolute_action)
     require_same_pairs(settings.statistics, scaling, pairs)
     if pairs:

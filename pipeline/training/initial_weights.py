@@ -154,6 +154,8 @@ def _describe_changes(old: ModelSpec, new: ModelSpec) -> list[str]:
     lines += [f"  model.{key}: {before[key]} → {now[key]}" for key in now if before[key] != now[key]]
     if not (old.robots or new.robots) and _describe_cameras(old.inputs) != _describe_cameras(new.inputs):
         lines.append(f"  input: {_describe_cameras(old.inputs)} → {_describe_cameras(new.inputs)}")
+    if old.robots and old.inputs.latent_size != new.inputs.latent_size:
+        lines.append(f"  rows and columns of latents: {old.inputs.latent_size} → {new.inputs.latent_size}")
     if old.inputs.describe_window() != new.inputs.describe_window():
         lines.append(f"  window: {old.inputs.describe_window()} → {new.inputs.describe_window()}")
     return lines

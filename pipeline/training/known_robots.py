@@ -46,7 +46,7 @@ class KnownRobots:
             return []
         lines = []
         for number, (robot, match) in enumerate(zip(self._new, self._matches, strict=True)):
-            parts = [part for part in PARTS if _size(robot.inputs, part)]
+            parts = [part for part in PARTS if robot.inputs.size_of(part)]
             kept = [part for part in parts if self._keeps(number, part)]
             origin = "is new, and gets fresh end layers"
             if match is not None and kept:
@@ -95,7 +95,7 @@ class KnownRobots:
                 return read_own(name, 0)
             stacked = torch.zeros(shapes[name])
             for number, robot in enumerate(self._new):
-                if _size(robot.inputs, _part_of(name)):
+                if robot.inputs.size_of(_part_of(name)):
                     own = read_own(name, number)
                     stacked[number][tuple(map(slice, own.shape))] = own
             return stacked
@@ -132,18 +132,10 @@ def _part_of(name: str) -> str:
     return "state" if name.startswith(PROPRIO_ENCODER) else "action"
 
 
-def _size(inputs: Inputs, part: str) -> int:
-    return inputs.action_dim if part == "action" else inputs.state_dim
-
-
-def _names(inputs: Inputs, part: str) -> tuple[str, ...]:
-    return inputs.action_names if part == "action" else inputs.state_names
-
-
 def _has_same_values(first: Inputs, second: Inputs) -> bool:
     """Returns whether the sizes agree, and the values' names too where both have some."""
-    names = [(_names(first, part), _names(second, part)) for part in PARTS]
-    same_sizes = all(_size(first, part) == _size(second, part) for part in PARTS)
+    names = [(first.names_of(part), second.names_of(part)) for part in PARTS]
+    same_sizes = all(first.size_of(part) == second.size_of(part) for part in PARTS)
     return same_sizes and all(ours == theirs for ours, theirs in names if ours and theirs)
 
 
@@ -183,5 +175,5 @@ def _merge_scalings(old: Scaling, robot: RobotSpec) -> tuple[Scaling, list[str]]
         columns = {key: np.where(fits, getattr(before, key), values) for key, values in now if values}
         merged[part] = now.model_copy(update={key: tuple(values.tolist()) for key, values in columns.items()})
         unfit = np.flatnonzero(~fits & ~stays_constant).tolist()
-        renewed += [value_label(part, _names(robot.inputs, part), index) for index in unfit]
+        renewed += [value_label(part, robot.inputs.names_of(part), index) for index in unfit]
     return robot.scaling.model_copy(update=merged), renewed

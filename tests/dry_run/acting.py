@@ -1,4 +1,4 @@
-"""On the stand-in: prints the counts of two calls of a model folder's policy. Usage: acting.py MODEL ENCODERS"""
+"""On the stand-in: prints the counts of two calls of a model folder's policy. Usage: acting.py MODEL ENCODERS [ROBOT]"""
 
 import json
 import sys
@@ -9,8 +9,8 @@ from wamkit.pipeline import Policy
 from wamkit.pipeline.bench.shapes import random_observation
 
 
-def main(model, encoders):
-    policy, calls = Policy.from_pretrained(model, encoders=encoders), []
+def main(model, encoders, robot=None):
+    policy, calls = Policy.from_pretrained(model, encoders=encoders, robot=robot), []
     for number in range(2):
         before = null_cuda.counts()
         actions = policy.act(*random_observation(policy.spec, number))

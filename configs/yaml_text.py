@@ -73,7 +73,8 @@ def parse_yaml(text: bytes | str, origin: str) -> Any:
     except (YAMLError, TypeError) as error:  # A key that is itself a collection gives the TypeError.
         mark = getattr(error, "problem_mark", None)
         cause = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else str(error).splitlines()[0]
-        raise UserError(f"{origin} is not valid YAML: {cause}") from None
+        hint = "; put a space after each colon" if "expected ',' or '}'" in cause else ""
+        raise UserError(f"{origin} is not valid YAML: {cause}{hint}") from None
 
 
 def _check(root: Node, origin: str) -> None:

@@ -125,6 +125,23 @@ def test_the_refusal_of_new_episodes_gives_the_command_that_goes_on(tmp_path, ar
     assert runs[1].settings["model"]["init"] == str(tmp_path / "monday")
 
 
+def test_one_file_of_settings_serves_preparing_planning_and_replaying(tmp_path, arm, quick, capsys):
+    words = [*quick, "prepare.sources={arm: {stride: 2}, colours_v30: {cameras: wrist}}"]
+    assert main(["run", str(arm), str(COLOURS), *words, f"run.dir={tmp_path / 'run'}"]) == 0
+    assert main(["plan", *words, f"data.shards={tmp_path / 'run/shards'}"]) == 0
+    assert main(["replay", str(tmp_path / "run"), str(arm), "--robot=arm", f"--out={tmp_path}/a.png", words[-1]]) == 0
+    assert main(["plan", "prepare.sources={arm: {stride: 3}}", f"data.shards={tmp_path / 'run/shards'}"]) == 1
+    assert "another prepare.sources" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_validating_on_what_the_starting_run_trained_on_is_named(seed, small_run, tmp_path, capsys):
+    words = ["train", *small_run, "train.steps=1"]
+    assert main([*words, f"run.dir={tmp_path / 'a'}"]) == 0
+    assert main([*words, f"run.dir={tmp_path / 'b'}", f"model.init={tmp_path / 'a'}", f"run.seed={seed}"]) == 0
+    assert ("will look too good" in capsys.readouterr().err) == bool(seed)
+
+
 def test_a_robot_that_fails_leaves_no_set_that_seems_whole(tmp_path, arm, out):
     slow = write_lerobot(tmp_path / "slow", [40], fps=10)
     cut_short(video_of(slow, 0))

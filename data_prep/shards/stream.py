@@ -123,7 +123,9 @@ def _unpack(shards: ShardSet, tar: _TarRows, content: bytes) -> Iterator[tuple[i
     index = shards.indexes[tar.source]
     records = index.windows[tar.rows.start : tar.rows.stop][["episode", "frame"]].tolist()
     copies = index.source.copies
-    rows = {window_key(index.key, *record, row % copies): row for record, row in zip(records, tar.rows, strict=True)}
+    rows = {}
+    for (episode, frame), row in zip(records, tar.rows, strict=True):
+        rows[window_key(index.key, episode, frame, row % copies)] = row
     streams = [{"url": shards.url, "stream": io.BytesIO(content)}]
     files = tar_file_expander(streams, select_files=lambda name: name.removesuffix(".safetensors") in rows)
     for sample in group_by_keys(files):

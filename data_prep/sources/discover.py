@@ -116,7 +116,7 @@ def find_sources(
 
 def covers(key: str, name: str, url: str) -> bool:
     """Returns whether a `key` of `prepare.sources` applies to the dataset with that `name` and `url`."""
-    return _is_under(name, key) or _is_under(url, storage.absolute(key))
+    return is_under(name, key) or is_under(url, storage.absolute(key))
 
 
 def _resolve_without_download(url: str) -> str:
@@ -139,7 +139,8 @@ def _repeated(words: Sequence[str]) -> list[str]:
     return [word for word, count in Counter(words).items() if count > 1]
 
 
-def _is_under(path: str, folder: str) -> bool:
+def is_under(path: str, folder: str) -> bool:
+    """Returns whether `path` is `folder`, or lies below it."""
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
@@ -151,8 +152,9 @@ def _with_parent_name(dataset: FoundSource) -> FoundSource:
 def _check_source_keys(settings: PrepareSettings, datasets: Sequence[FoundSource], known: Sequence[str]) -> None:
     for key in settings.sources:
         is_found = any(covers(key, dataset.name, dataset.url) for dataset in datasets)
-        if not is_found and not any(_is_under(name, key) for name in known):
-            raise UserError(f"prepare.sources names no source {key}; {suggest(key, [d.name for d in datasets])}")
+        if not is_found and not any(is_under(name, key) for name in known):
+            hint = suggest(key, [dataset.name for dataset in datasets])
+            raise UserError(f"prepare.sources names no source {key}; {hint} (or give that source too, or remove it)")
 
 
 def _settings_for(name: str, url: str, settings: PrepareSettings) -> SourceSettings:

@@ -48,9 +48,11 @@ def describe(url: str, kind: Kind, settings: Settings, verify: bool) -> dict[str
     from wamkit.checkpoints.store import read_checkpoint
     from wamkit.checkpoints.summary import describe_run
 
+    if storage.exists(storage.join(url, "run.json")):
+        return {"kind": kind, **describe_run(url)}
     # One checkpoint is described by its run.
-    run_dir = url if storage.exists(storage.join(url, "run.json")) else read_checkpoint(url).run_dir
-    return {"kind": kind, **describe_run(run_dir)}
+    checkpoint = read_checkpoint(url)
+    return {"kind": kind, "this_checkpoint": checkpoint.manifest.progress.step, **describe_run(checkpoint.run_dir)}
 
 
 def describe_shards(url: str, settings: Settings, verify: bool, picture: str | None, window: int) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from wamkit.configs.errors import UserError
+from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import NONE, PrepareSettings, SourceSettings
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import Inputs
@@ -15,21 +15,44 @@ from wamkit.data_prep.shards import ShardManifest, Source, latest
 from wamkit.data_prep.shards.layout import robot_sets
 from wamkit.data_prep.sources.base import match_camera
 from wamkit.data_prep.sources.clips import ClipsReader
+from wamkit.data_prep.sources.discover import is_under
 
 
 def check_prepare_settings(settings: Settings, chosen: Iterable[str]) -> None:
     """Raises a UserError if `data.shards` was not made with one of the `prepare` keys among the `chosen` ones."""
     names = [key.removeprefix("prepare.") for key in chosen if key.startswith("prepare.")]
-    for shards in settings.data.shard_urls if names else ():
-        manifests = [manifest for url in robot_sets(shards) if (manifest := latest(url))]
-        # Robots are read in different ways, so one is enough. Training checks what they must share.
-        unmet = [name for name in names if not any(_is_met(name, settings.prepare, m) for m in manifests)]
-        if manifests and unmet:
-            keys = ", ".join(f"prepare.{name}" for name in unmet)
-            raise UserError(
-                f"{shards} was prepared with another {keys}, which training cannot change; "
-                "leave it out, or prepare the sources with it into a new folder and train on that alone"
-            )
+    if not names:
+        return
+    urls = settings.data.shard_urls
+    manifests = [manifest for shards in urls for url in robot_sets(shards) if (manifest := latest(url))]
+    unmet = [f"prepare.{name}" for name in names if manifests and not _is_met_by_any(name, settings.prepare, manifests)]
+    if unmet:
+        raise UserError(
+            f"{format_list(urls)} was prepared with another {', '.join(unmet)}, which training cannot change; "
+            "leave it out, or prepare the sources with it into a new folder and train on that alone"
+        )
+
+
+def _is_met_by_any(name: str, prepare: PrepareSettings, manifests: list[ShardManifest]) -> bool:
+    """Robots are read in different ways, so one is enough. Training itself checks what they must share."""
+    if name != "sources":
+        return any(_is_met(name, prepare, manifest) for manifest in manifests)
+    for target, own in prepare.sources.items():
+        places = _places_of(target, manifests)
+        for key, value in own.model_dump(exclude_unset=True).items():
+            if not any(_any_read_with(key, value, sources, inputs) for sources, inputs in places):
+                return False
+    return True
+
+
+def _places_of(target: str, manifests: list[ShardManifest]) -> list[tuple[list[Source], Inputs]]:
+    """Returns the sources that a key of `prepare.sources` names, by robot.
+
+    Shards do not record URLs, so a key that is no source's name may stand for any of them.
+    """
+    everything = [([stored.source for stored in manifest.sources], manifest.inputs) for manifest in manifests]
+    named = [([s for s in sources if is_under(s.name, target)], inputs) for sources, inputs in everything]
+    return [(sources, inputs) for sources, inputs in named if sources] or everything
 
 
 def _is_met(name: str, prepare: PrepareSettings, manifest: ShardManifest) -> bool:
@@ -43,12 +66,6 @@ def _is_met(name: str, prepare: PrepareSettings, manifest: ShardManifest) -> boo
         is_overruled = any(name in own.model_fields_set for own in prepare.sources.values())
         return is_overruled or _any_read_with(name, value, sources, inputs)
     match name:
-        case "sources":
-            return all(
-                _any_read_with(key, item, _named(target, sources), inputs)
-                for target, own in prepare.sources.items()
-                for key, item in own.model_dump(exclude_unset=True).items()
-            )
         case "encoders":
             # A folder stands in for the Hub name, which is all that shards record.
             is_copy = TINY not in (value, inputs.encoders.name) and is_folder(value)
@@ -61,11 +78,6 @@ def _is_met(name: str, prepare: PrepareSettings, manifest: ShardManifest) -> boo
         case "prompt" | "text_len" | "horizon" | "video_frames" | "frame_stride":
             return value in (None, getattr(inputs, name))
     return True  # The others say how the work is done, not what it gives.
-
-
-def _named(target: str, sources: list[Source]) -> list[Source]:
-    """Shards do not record URLs, so a key that is no source's name may stand for any of them."""
-    return [source for source in sources if f"{source.name}/".startswith(f"{target.rstrip('/')}/")] or sources
 
 
 def _any_read_with(name: str, value: Any, sources: list[Source], inputs: Inputs) -> bool:

@@ -1,6 +1,7 @@
 """The data of a run: one version of each of its shard sets, split into roles and mixed."""
 
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from wamkit.configs.model import Architecture
 from wamkit.configs.spec import ModelSpec, RobotSpec, Scaling
 from wamkit.data_prep.shards.layout import digest
 from wamkit.pipeline.data.filters import filter_episodes
-from wamkit.pipeline.data.history import lasting_validation, warn_of_renumbered
+from wamkit.pipeline.data.history import episode_identities, lasting_validation, warn_of_renumbered
 from wamkit.pipeline.data.names import check_settings, is_video_alone, name_meanings, name_sources
 from wamkit.pipeline.data.order import EpisodePool
 from wamkit.pipeline.data.pools import count_samples, make_pool, mix_video, weighted
@@ -108,6 +109,11 @@ class TrainingData:
     def validation_size(self, robot: int | None = None) -> int:
         """Returns the number of samples in the `validation_pools` of that `robot`."""
         return count_samples(self.validation_pools(robot))
+
+    def episodes_with(self, role: Role) -> set[bytes]:
+        """Returns the episodes that have that `role`, in a form that another shard set's can be compared with."""
+        sources = zip(self._indexes, self._roles, strict=True)
+        return {each for index, roles in sources for each in compress(episode_identities(index), roles == role)}
 
     def describe(self) -> str:
         """Returns a summary of the mix, the splits and the normalising, which training prints when it starts."""

@@ -33,14 +33,14 @@ def lasting_validation(robot: RobotShards, settings: DataSettings, seed: int, vi
     was_held_out = {
         identity: role == Role.VALIDATION
         for index, source_roles in zip(earlier, roles, strict=True)
-        for identity, role in zip(_identities(index), source_roles.tolist(), strict=True)
+        for identity, role in zip(episode_identities(index), source_roles.tolist(), strict=True)
     }
 
     def is_held_out(identity: bytes) -> bool:
         draw = int.from_bytes(hashlib.sha256(f"{seed} ".encode() + identity).digest()[:8]) / 2**64
         return bool(was_held_out.get(identity, draw < settings.validation_share))
 
-    return [np.array([is_held_out(identity) for identity in _identities(index)]) for index in robot.indexes]
+    return [np.array([is_held_out(identity) for identity in episode_identities(index)]) for index in robot.indexes]
 
 
 def warn_of_renumbered(shards: ShardSet, excluded: Mapping[str, Sequence[int]]) -> None:
@@ -49,9 +49,9 @@ def warn_of_renumbered(shards: ShardSet, excluded: Mapping[str, Sequence[int]]) 
         name = index.source.name
         if not (excluded.get(name) and index.source.earlier_keys):
             continue
-        today = dict(zip(_identities(index), index.episodes["number"].tolist(), strict=True))
+        today = dict(zip(episode_identities(index), index.episodes["number"].tolist(), strict=True))
         earlier = _previous_index(shards, index)
-        for identity, number in zip(_identities(earlier), earlier.episodes["number"].tolist(), strict=True):
+        for identity, number in zip(episode_identities(earlier), earlier.episodes["number"].tolist(), strict=True):
             if number in excluded[name] and today.get(identity, number) not in excluded[name]:
                 log.warning(
                     "data.exclude_episodes: %s was renumbered, and what was episode %d is now %d, which is not left "
@@ -80,8 +80,8 @@ def _before_changes(shards: ShardSet) -> list[SourceIndex]:
     return [SourceIndex(shards.fetcher, stored) for stored in read_version(shards.url, unchanged).sources]
 
 
-def _identities(index: SourceIndex) -> Iterator[bytes]:
-    """Yields what tells each episode from the others. For a demo, that is neither its number nor its instruction."""
+def episode_identities(index: SourceIndex) -> Iterator[bytes]:
+    """Yields what tells each episode of `index` from others. For a demo, that is its values and not its number."""
     for row, episode in enumerate(index.episodes):
         # A mean's last bits depend on how the episode was cut into parts.
         figures = [episode[part][name] for part in ("action", "state") for name in ("min", "max", "mean")]

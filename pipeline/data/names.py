@@ -73,7 +73,7 @@ def check_settings(settings: DataSettings, robots: Sequence[RobotShards]) -> Non
     if not robots:
         for key in ("demos_per_task", "video_share", "statistics", "relative_actions"):
             if getattr(settings, key) not in (None, (), "training", "all"):
-                raise UserError(f"data.{key} has no effect on a run without actions; set it to its default")
+                raise UserError(f"data.{key} has no effect on a run without actions; leave it out of your settings")
     elif len(robots) > 1 and settings.zero_pad_actions:
         raise UserError(
             "data.zero_pad_actions names positions, which mean something else on each of "

@@ -26,6 +26,9 @@ def require_known(names: Sequence[str], robots: Mapping[str, Inputs]) -> None:
             continue
         if name.rpartition(":")[2] == ALL and (name == ALL or name.rpartition(":")[0] in robots):
             raise UserError(f"data.relative_actions={name} finds no action value, other than grippers, with a state")
+        if name.endswith(f":{ALL}"):
+            robot = name.removesuffix(f":{ALL}")
+            raise UserError(f"data.relative_actions: this run has no robot {robot}; {suggest(robot, robots)}")
         known = [ALL]
         for robot, inputs in robots.items():
             known += [*inputs.action_names, *map(str, range(inputs.action_dim)), f"{robot}:{ALL}"]

@@ -97,7 +97,8 @@ def replay(
 
 
 def _open_source(policy: ReplayPolicy, source: str, settings: PrepareSettings) -> SourceReader:
-    datasets = find_sources([source], settings)
+    # A lab's one file of settings also names its other sources.
+    datasets = find_sources([source], settings, known=list(settings.sources))
     if len(datasets) > 1:
         raise UserError(
             f"{source} holds several datasets; name one of {format_list(dataset.url for dataset in datasets)}"

@@ -62,8 +62,8 @@ class KnownRobots:
 
     def _keeps(self, number: int, part: str) -> bool:
         match = self._matches[number]
-        size = _size(self._new[number].inputs, part)
-        return match is not None and size > 0 and size == _size(self._old[match].inputs, part)
+        size = self._new[number].inputs.size_of(part)
+        return match is not None and size > 0 and size == self._old[match].inputs.size_of(part)
 
     def end_layer_reader(
         self, stored: Mapping[str, Tensor], shapes: Shapes, random: Callable[[str, Shapes], Tensor]

@@ -13,10 +13,14 @@ from torch import Tensor
 from wamkit.checkpoints import cleanup, store
 from wamkit.checkpoints.lock import RunLock
 from wamkit.checkpoints.tensors import Shapes, check_shapes
+from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import CorruptFile, UserError
+from wamkit.configs.load import validate
 from wamkit.configs.settings import Settings
 from wamkit.data_prep.shards.summary import training_warnings
+from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.data.sets import open_sets
+from wamkit.pipeline.data.splits import Role
 from wamkit.pipeline.runtime.compile_cache import compile_cache
 from wamkit.pipeline.training.frozen import freeze_base, initial_lora_factor
 from wamkit.pipeline.training.initial_weights import InitialWeights, open_initial_weights
@@ -87,6 +91,7 @@ def _choose_start(settings: Settings, session: Session) -> tuple[Session, Initia
     initial = _open_initial_weights(settings, session.run)
     if initial.checkpoint_url is None:
         return session, initial
+    _warn_of_seen_validation(settings, store.read_checkpoint(initial.checkpoint_url).manifest.run)
     spec = session.run.spec
     if settings.data.statistics == "training":
         spec, lines = initial.robots.keep_statistics()
@@ -94,6 +99,25 @@ def _choose_start(settings: Settings, session: Session) -> tuple[Session, Initia
     # That run may save again at any moment, and all ranks must read the same checkpoint.
     run = session.run.model_copy(update={"spec": spec, "init_checkpoint": initial.checkpoint_url})
     return session._replace(run=run), initial
+
+
+def _warn_of_seen_validation(settings: Settings, earlier: store.Run) -> None:
+    """Warns if the `earlier` run, which this one starts from, trained on demos that this one validates on."""
+    if not settings.data.validation_share:
+        return
+    try:
+        data = validate(DataSettings, earlier.settings["data"])
+        before = TrainingData(data, earlier.settings["run"]["seed"], earlier.data_version, earlier.data_fingerprint)
+    except (UserError, OSError):
+        log.warning("The shards of model.init cannot be read, so it may have trained on this run's validation demos.")
+        return
+    held_out = TrainingData(settings.data, settings.run.seed).episodes_with(Role.VALIDATION)
+    if seen := held_out & before.episodes_with(Role.DEMO):
+        log.warning(
+            "model.init has trained on %d of the %d validation demos, so the held-out figures will look too good. "
+            "With that run's data.shards and seed, its split is kept.",
+            *(len(seen), len(held_out)),
+        )
 
 
 def _log_plan(

@@ -1,4 +1,4 @@
-"""On the stand-in: prints the counts of two calls of a model folder's policy. Usage: acting.py MODEL ENCODERS [ROBOT]"""
+"""On the stand-in: prints the counts of two calls of a policy. Usage: acting.py MODEL ENCODERS [ROBOT]"""
 
 import json
 import sys

@@ -154,7 +154,7 @@ def test_prepare_with_wans_vae(bench, narrow_vae, tmp_path):
 def test_the_server_and_the_loader_at_robotwins_shape(bench):
     served = bench("server", "--config=robotwin", "--requests=2", "model.action_steps=1", "launch.device=cpu")
     assert 0 < served["added_ms"]["median"] < served["round_trip_ms"]["median"]
-    with patch.multiple("wamkit.pipeline.bench.synthetic_shards", PARTS=1, PART_WINDOWS=8):
+    with patch.multiple("wamkit.pipeline.bench.synthetic_shards", PARTS=1, STORED_WINDOWS=8):
         loaded = bench("loader", "--config=robotwin", "--workers=0", "--windows=64", "--instructions=2", "--seconds=.1")
     assert loaded["windows"] == 64 and is_spread(loaded["batch_ms"])
 

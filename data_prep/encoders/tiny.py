@@ -3,12 +3,12 @@
 import hashlib
 import re
 import unicodedata
+from typing import override
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
-from typing_extensions import override
 
 from wamkit.configs.spec import SPACE_FACTOR, TIME_FACTOR
 from wamkit.data_prep.encoders.base import TextEncoder, VideoEncoder, to_pixels

@@ -3,13 +3,13 @@
 import html
 from collections import defaultdict
 from pathlib import Path
+from typing import override
 
 import ftfy
 import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 from transformers import AutoTokenizer, UMT5EncoderModel
-from typing_extensions import override
 
 from wamkit.data_prep.encoders import wan_frames
 from wamkit.data_prep.encoders.base import TEXT_DTYPE, TextEncoder, VideoEncoder, to_pixels

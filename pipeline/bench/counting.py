@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, override
 
 import torch
 from functorch.compile import make_boxed_func
@@ -22,7 +22,6 @@ from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
-from typing_extensions import override
 
 # These make a tensor without touching its values, though their schemas do not say so.
 _FREE_OPERATORS = ("_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")

@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from PIL import Image
-from typing_extensions import override
 
 from wamkit.configs.serve import ServeSettings
 from wamkit.configs.spec import ModelSpec

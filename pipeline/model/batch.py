@@ -17,7 +17,7 @@ These letters name the axes of tensors, here and in the rest of the model:
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -68,10 +68,7 @@ class Noise(NamedTuple):
     tau_action: Tensor  # [B, M]
 
 
-Tensors = TypeVar("Tensors", Conditions, Batch, Noise)
-
-
-def to_device(tensors: Tensors, device: torch.device) -> Tensors:
+def to_device[Tensors: (Conditions, Batch, Noise)](tensors: Tensors, device: torch.device) -> Tensors:
     """Returns `tensors` on `device`. A copy to a GPU does not wait for it."""
     moved: list[Any] = [
         item.to(device, non_blocking=device.type == "cuda") if isinstance(item, Tensor) else to_device(item, device)

@@ -4,7 +4,7 @@ Attribute names such as `norm3` and `ffn` are those of the released checkpoints.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,6 @@ from wamkit.pipeline.model.attention import KeysValues, apply_rope, attend
 
 EPS = 1e-6
 
-T = TypeVar("T")
 AttentionFunction = Callable[[Tensor, KeysValues], Tensor]
 
 
@@ -33,7 +32,7 @@ class BlockSizes(NamedTuple):
         return self.heads * self.head_dim
 
 
-def recompute(function: Callable[..., T], *inputs: Any) -> T:
+def recompute[T](function: Callable[..., T], *inputs: Any) -> T:
     """Returns `function(*inputs)`. Compiled code does not keep the result for the backward pass, but computes it again.
 
     Use it for results that are large and cheap. Uncompiled code simply calls the function.

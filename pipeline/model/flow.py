@@ -5,7 +5,6 @@ Data x at the noise level τ is (1 − τ)·x + τ·noise, so τ = 0 is clean an
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +13,8 @@ from torch import Tensor
 from wamkit.configs.model import Architecture
 from wamkit.pipeline.model.batch import Batch, Noise
 
-Level = TypeVar("Level", float, Tensor)
 
-
-def shift_tau(u: Level, shift: float) -> Level:
+def shift_tau[Level: (float, Tensor)](u: Level, shift: float) -> Level:
     """Maps `u` in [0, 1] to a noise level τ in [0, 1]. A `shift` above 1 moves τ toward pure noise."""
     return shift * u / (1 + (shift - 1) * u)
 

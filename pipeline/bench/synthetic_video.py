@@ -24,7 +24,7 @@ def write_video(path: Path, frames: int, seed: int) -> None:
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libsvtav1", FPS, {"g": "2", "crf": "30", "preset": "12"})
         assert isinstance(stream, av.VideoStream)
-        stream.width = stream.height = SIDE
+        stream.cctx.width = stream.cctx.height = SIDE
         for step in range(frames):
             view = np.ascontiguousarray(scene[step // 2 :, step:][:SIDE, :SIDE])
             container.mux(stream.encode(av.VideoFrame.from_ndarray(view, "rgb24")))

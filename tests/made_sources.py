@@ -69,10 +69,12 @@ def write_video(path, images, rate=30, times=None, codec="libx264", pixels="yuv4
     """`times` are in seconds, for a variable frame rate."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     # With the index first, a file that is cut short still opens.
-    with av.open(str(path), "w", options={"movflags": "faststart"}) as container:
-        stream = container.add_stream(codec, rate, {"crf": "10"} | options)
-        stream.height, stream.width, stream.pix_fmt = *images[0].shape[:2], pixels
-        tick = stream.codec_context.time_base = Fraction(1, 1000) if times else 1 / Fraction(rate)
+    index_first = {"movflags": "faststart"} if Path(path).suffix.lower() in (".mp4", ".mov") else {}
+    quality = {} if codec == "mjpeg" else {"crf": "10"}
+    with av.open(str(path), "w", options=index_first) as container:
+        stream = container.add_stream(codec, rate, quality | options)
+        stream.cctx.height, stream.cctx.width, stream.cctx.pix_fmt = *images[0].shape[:2], pixels
+        tick = stream.cctx.time_base = Fraction(1, 1000) if times else 1 / Fraction(rate)
         if rotation:
             stream.set_display_rotation(rotation)
         for number, image in enumerate(images):

@@ -57,13 +57,13 @@ class Video:
         if stream is None:
             raise BrokenEpisode(f"{path} holds no video")
         self.stream = container.streams.video[container.streams.video.index(stream)]
-        if self.stream.codec_context is None or not self.stream.time_base:
+        if self.stream.cctx is None or not self.stream.time_base:
             raise BrokenEpisode(f"{path} is damaged, or in a codec that FFmpeg does not know")
-        self.stream.thread_type = "AUTO"
-        self.stream.thread_count = threads
+        self.stream.cctx.thread_type = "AUTO"
+        self.stream.cctx.thread_count = threads
         # Decoders hide damage by default. H.264's marks damaged frames, and must tolerate what a seek leaves out.
-        if self.stream.codec_context.name != "h264":
-            self.stream.codec_context.options = {"err_detect": "explode"}
+        if self.stream.cctx.name != "h264":
+            self.stream.cctx.options = {"err_detect": "explode"}
         self.rate = float(self.stream.average_rate or self.stream.guessed_rate or 0)
         if not self.rate:
             raise BrokenEpisode(f"{path} has no frames")
@@ -107,7 +107,7 @@ class Video:
 
     def _decode_from_here(self, start: float) -> Iterator[TimedFrame]:
         # AVI stores only the order of decoding, which runs ahead of showing by the frames that the decoder holds back.
-        reorder_depth = self.stream.codec_context.reorder_depth if self.container.format.name == "avi" else None
+        reorder_depth = self.stream.cctx.reorder_depth if self.container.format.name == "avi" else None
         time = -1 / self.rate
         for frame in self.container.decode(self.stream):
             timestamp = frame.pts if reorder_depth is None else frame.dts
@@ -129,7 +129,7 @@ class Video:
             return None
         # The one frame stands for all that the header says about colour, shape and rotation.
         key_time, frame = first
-        header = self.pixels(frame).tobytes() + (self.stream.codec_context.extradata or b"")
+        header = self.pixels(frame).tobytes() + (self.stream.cctx.extradata or b"")
         target = max(0, key_time - MAX_REORDER / self.rate)
         self.container.seek(self._first_timestamp + int(target / self._time_base), stream=self.stream)
         packets: list[bytes] = []  # in the order of decoding, from the last key frame that is not after `start`
@@ -201,6 +201,6 @@ def open_video(folder: SourceFolder, path: str, threads: int = 1) -> Iterator[Vi
     with (
         folder.open(path) as file,
         parsing(path),
-        av.open(file, "r", container_options=_CONTAINERS, metadata_errors="ignore") as container,
+        av.open(file, "r", container_options=_CONTAINERS) as container,
     ):
         yield Video(container, path, threads)

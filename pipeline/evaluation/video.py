@@ -35,8 +35,8 @@ def write_video(url: str, frames: Sequence[np.ndarray]) -> None:
     with storage.writing(url) as path, av.open(str(path), "w", format="mp4") as video:
         stream = video.add_stream("libx264", FPS, {"crf": "20"})
         assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width, _ = frames[0].shape
-        stream.pix_fmt = "yuv420p"  # Every browser plays this format.
+        stream.cctx.height, stream.cctx.width, _ = frames[0].shape
+        stream.cctx.pix_fmt = "yuv420p"  # Every browser plays this format.
         for frame in frames:
             video.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         video.mux(stream.encode())

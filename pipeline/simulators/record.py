@@ -187,8 +187,8 @@ def _open_video(path: Path) -> av.container.OutputContainer:
     # It uses one thread, so that the bytes do not depend on the number of cores.
     stream = video.add_stream("libx264", FPS, {"crf": "22", "bf": "0", "forced-idr": "1", "threads": "1"})
     assert isinstance(stream, av.VideoStream)
-    stream.width = stream.height = IMAGE_SIZE
-    stream.pix_fmt = PIXEL_FORMAT
+    stream.cctx.width = stream.cctx.height = IMAGE_SIZE
+    stream.cctx.pix_fmt = PIXEL_FORMAT
     return video
 
 

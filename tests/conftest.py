@@ -9,6 +9,9 @@ from support import DATA, unavailable
 # No library may call out from a test.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"}
+# The Hub client's connections overflow on a timeout of more than 24 days, which some machines set to mean "never".
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT") or 0) > 86_400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 # Tests run side by side, and equal bits need equal threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 

@@ -72,7 +72,9 @@ def test_a_refusal_is_not_waited_for(s3, proxy, capsys):
     requests = []
     proxy.refuse = lambda request: requests.append(request) or (403, "AccessDenied")
     assert main(["inspect", s3]) == 1
-    assert f"{s3}" in capsys.readouterr().err and len(requests) == 1
+    assert f"{s3}" in capsys.readouterr().err
+    # s3fs asks for the object, and then whether it is a folder. Neither request is made again.
+    assert [request.command for request in requests] == ["HEAD", "GET"]
 
 
 @pytest.mark.parametrize("kind", ["file", "process"])

@@ -7,7 +7,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from pydantic import field_validator
 from torch import Tensor
@@ -24,7 +24,6 @@ from wamkit.configs.system import storage
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T", bound=Frozen)
 
 VERSION = 2
 MANIFEST = "manifest.json"
@@ -229,7 +228,7 @@ def read_run(run_dir: str) -> RunFile:
     return _read(RunFile, storage.join(run_dir, RUN), "run")
 
 
-def _read(kind: type[T], url: str, name: str) -> T:
+def _read[T: Frozen](kind: type[T], url: str, name: str) -> T:
     content = storage.read_manifest(url, name, VERSION)
     try:
         return validate(kind, content, url)

@@ -12,11 +12,9 @@ from functools import cache
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Generic, TypeVar, cast
+from typing import cast
 
 from wamkit.configs.errors import UserError, suggest
-
-T = TypeVar("T")
 
 REFERENCE = re.compile(r"\w+(\.\w+)*:\w+")
 
@@ -24,7 +22,7 @@ REFERENCE = re.compile(r"\w+(\.\w+)*:\w+")
 loaded: set[EntryPoint] = set()
 
 
-class ExtensionPoint(Generic[T]):
+class ExtensionPoint[T]:
     """One kind of extension, such as training objectives. wamkit's own are entry points in pyproject.toml too.
 
     Args:

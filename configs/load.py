@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -15,8 +15,6 @@ from wamkit.configs.system import storage
 DEFAULT_CONFIG = "tiny"
 # Setting one of these unsets the other, so that `train.steps=100` works over a preset that gives epochs.
 _EXCLUSIVE_KEYS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 def load_settings(config: str | os.PathLike[str] = DEFAULT_CONFIG, overrides: Overrides = ()) -> Settings:
@@ -103,7 +101,7 @@ def _refuse_void_settings(settings: Settings, layers: list[Layer]) -> None:
             raise UserError(f"{key} would have no effect, because of {ruling_key}; {remedy}")
 
 
-def validate(kind: type[Model], values: Any, origin: str | None = None) -> Model:
+def validate[Model: BaseModel](kind: type[Model], values: Any, origin: str | None = None) -> Model:
     """Returns `values` as an instance of the pydantic model `kind`.
 
     Raises:

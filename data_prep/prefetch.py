@@ -5,13 +5,11 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from threading import Event
-from typing import Generic, TypeVar
 
-T = TypeVar("T")
 ITEMS_AHEAD = 3
 
 
-class _Prefetcher(Generic[T]):
+class _Prefetcher[T]:
     def __init__(self, items: Generator[T, None, None]) -> None:
         self._items = items
         self._executor = ThreadPoolExecutor(1)
@@ -28,7 +26,7 @@ class _Prefetcher(Generic[T]):
 
 
 @contextmanager
-def run_ahead(generators: Iterable[Generator[T, None, None]], stop: Event) -> Iterator[Iterator[Iterable[T]]]:
+def run_ahead[T](generators: Iterable[Generator[T, None, None]], stop: Event) -> Iterator[Iterator[Iterable[T]]]:
     """Gives an iterator over `generators`, each run in a thread, with the next one already running.
 
     On leaving it sets `stop`, which the generators should watch in order to give up early.

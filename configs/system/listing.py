@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from stat import S_ISLNK
-from typing import Any, TypeVar
+from typing import Any
 
 from fsspec import AbstractFileSystem
 
@@ -11,15 +11,13 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.system.retry import with_retries
 from wamkit.configs.system.urls import is_local, locate
 
-T = TypeVar("T")
 
-
-def call(action: str, url: str, work: Callable[[AbstractFileSystem, str], T]) -> T:
+def call[T](action: str, url: str, work: Callable[[AbstractFileSystem, str], T]) -> T:
     """Calls `work` with the file system and path of `url`, through `with_retries`, and returns its result."""
     return with_retries(action, url, lambda: work(*locate(url)))
 
 
-def call_unless_absent(action: str, url: str, work: Callable[[AbstractFileSystem, str], T]) -> T | None:
+def call_unless_absent[T](action: str, url: str, work: Callable[[AbstractFileSystem, str], T]) -> T | None:
     """Does what `call` does, but returns None if nothing is at `url`."""
 
     def attempt(fs: AbstractFileSystem, path: str) -> T | None:

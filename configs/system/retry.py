@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import tenacity
 from fsspec import get_filesystem_class
@@ -15,7 +14,6 @@ from wamkit.configs.errors import StorageError, StoreUnavailable, UserError
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 # The seconds to keep retrying are read from the environment, so that every process of a job has them.
 PATIENCE = "WAM_STORE_PATIENCE"
@@ -38,7 +36,7 @@ TRANSIENT_S3_CODES = {*EXPIRED_KEYS, "RequestTimeout", "NoSuchUpload"}
 _gave_up = threading.Event()
 
 
-def with_retries(action: str, url: str, work: Callable[[], T]) -> T:
+def with_retries[T](action: str, url: str, work: Callable[[], T]) -> T:
     """Calls `work`, again after each transient failure, and returns its result.
 
     Args:
@@ -62,7 +60,7 @@ def with_retries(action: str, url: str, work: Callable[[], T]) -> T:
     return result
 
 
-def _retry(action: str, url: str, work: Callable[[], T]) -> T:
+def _retry[T](action: str, url: str, work: Callable[[], T]) -> T:
     patience = _patience()
 
     def is_out_of_time(state: tenacity.RetryCallState) -> bool:

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import tenacity
 from diskcache import FanoutCache
@@ -26,8 +26,6 @@ from wamkit.data_prep.shards.layout import Checksum
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-U = TypeVar("U")
 
 DAMAGED_TRIES = 3  # wrong bytes may be the network's fault, but not every time
 BLOCK = 4 << 20
@@ -93,7 +91,7 @@ class Fetcher:
         done.set_result(self.read(span))
         return done
 
-    def map(self, read: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    def map[T, U](self, read: Callable[[T], U], items: Iterable[T]) -> list[U]:
         """Returns `read` of each of the `items`. The calls run in threads where `submit` would use them."""
         return list(self._pool.map(read, items) if self._pool else map(read, items))
 

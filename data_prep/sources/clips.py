@@ -6,9 +6,7 @@ import posixpath
 import unicodedata
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
-
-from typing_extensions import override
+from typing import Any, NamedTuple, override
 
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import SourceSettings

@@ -6,11 +6,10 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, override
 
 import h5py
 import numpy as np
-from typing_extensions import override
 
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.prepare import SourceSettings

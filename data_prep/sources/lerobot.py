@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from typing import override
 
 import numpy as np
 import pyarrow as pa
-from typing_extensions import override
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.prepare import SourceSettings

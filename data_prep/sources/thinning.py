@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import override
 
 import numpy as np
-from typing_extensions import override
 
 from wamkit.data_prep.sources.base import SourceReader
 from wamkit.data_prep.sources.episodes import EpisodeRows, FrameRequest, Frames, SourceEpisode

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
-from typing import TypeVar
 
 from wamkit.configs.data import LoaderSettings
 from wamkit.configs.errors import UserError, format_list
@@ -13,9 +12,6 @@ from wamkit.configs.system import storage
 from wamkit.data_prep.shards import ShardSet
 from wamkit.data_prep.shards.layout import robot_sets
 from wamkit.data_prep.shards.reader import SourceIndex
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 # The version of a run's one shard set, or of each of several by the name of its first source.
 DataVersion = int | dict[str, int]
@@ -70,13 +66,12 @@ def preload(indexes: Iterable[SourceIndex], tables: Sequence[str], threads: int 
 
     def load(index: SourceIndex) -> None:
         for name in tables:
-            # In Python 3.11, a `cached_property` holds one lock for all instances, so its function is called directly.
-            vars(index)[name] = getattr(SourceIndex, name).func(index)
+            getattr(index, name)  # Each is a cached property.
 
     _map(load, {index for index in indexes if tables[-1] not in vars(index)}, threads)
 
 
-def _map(function: Callable[[T], U], items: Iterable[T], threads: int = OPENED_AT_ONCE) -> list[U]:
+def _map[T, U](function: Callable[[T], U], items: Iterable[T], threads: int = OPENED_AT_ONCE) -> list[U]:
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))
 

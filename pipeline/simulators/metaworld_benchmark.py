@@ -1,7 +1,8 @@
 """Meta-World as a benchmark: new placements, as they are or under one perturbation."""
 
+from typing import override
+
 import numpy as np
-from typing_extensions import override
 
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode, Scene, Simulator
 from wamkit.pipeline.simulators.metaworld import CAMERA, INSTRUCTIONS, MAX_STEPS, MUJOCO_CAMERA, SAMPLE_TASKS, MetaWorld

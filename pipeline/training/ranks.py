@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,8 +18,6 @@ from torch.distributed.distributed_c10d import _abort_process_group
 from wamkit.configs.errors import StoreUnavailable, UserError
 from wamkit.configs.settings import Settings
 from wamkit.pipeline.runtime.device import choose_device
-
-T = TypeVar("T")
 
 START_SECONDS = 1800  # The first heartbeat may come this much later, because of downloads and slow file systems.
 
@@ -64,7 +62,7 @@ class Ranks:
         dist.all_gather(rows, torch.tensor(values, dtype=torch.float64), self._control)
         return torch.stack(rows)
 
-    def gather_objects(self, value: T) -> list[T]:
+    def gather_objects[T](self, value: T) -> list[T]:
         """Returns every rank's `value`, in the order of the ranks."""
         values = [value] * self.world
         dist.all_gather_object(values, value, self._control)
@@ -74,7 +72,7 @@ class Ranks:
         """Returns the `message` of the first rank that has one, or None."""
         return next(filter(None, self.gather_objects(message)), None)
 
-    def run_on_rank0(self, work: Callable[[], T]) -> T:
+    def run_on_rank0[T](self, work: Callable[[], T]) -> T:
         """Calls `work` on rank 0, and returns its result on every rank.
 
         A UserError or OSError is raised on every rank too, so that none is left waiting.

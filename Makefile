@@ -1,8 +1,9 @@
 # make train CONFIG=libero DATA=s3://bucket/demos CLUSTER=my-cluster.yaml ARGS="run.dir=s3://bucket/run"
 CONFIG = tiny
-PYTHON = python3
+PYTHON = python$(shell cat .python-version)
 VENV = .venv
 BIN = $(VENV)/bin
+PRINT_VERSION = -c 'import sys; print(sys.version_info[:2])'
 # Not from the environment: many clusters set DATA or CLUSTER for ends of their own.
 DATA =
 CLUSTER =
@@ -27,14 +28,18 @@ SETTINGS = --config $(call quote,$(CONFIG)) $(if $(CLUSTER),--cluster $(call quo
 # A Python that is not in a checkout's environment, as on a GPU machine with no network: make gpu-check RUN=python3
 RUN = $(BIN)/python
 
-# The dry run's own environment, with the oldest libraries that wamkit allows and PyTorch's CUDA build.
+# The dry run's own environment. It has the Python and the libraries of the GPU machines that wamkit is checked on.
 DRY = $(VENV)/dry-run
 OLDEST = torch==2.11.0 transformers==5.17.0 huggingface-hub==1.33.0
-# A Python 3.12 to make it from. Without one, micromamba installs it.
-PYTHON312 =
 DRY_PYTEST = WAM_DRY_RUN_VENV="$(abspath $(DRY))" $(DRY)/bin/python -m pytest -n 2 --dist loadfile
+# These two have environments of their own too. MuJoCo 3.3 and NumPy 1, which they need, have no build for Python 3.14.
+LIBERO = $(VENV)/libero
+OPENPI = $(VENV)/openpi
+# A Python 3.12 to make those three from. Without one, micromamba installs it.
+PYTHON312 =
+EVAL_VENV = $(if $(filter libero,$(BENCHMARK)),$(LIBERO),$(VENV))
 
-.PHONY: train preprocess eval publish test test-slow lint hooks gpu-check gpu-dry-run
+.PHONY: train preprocess eval libero-env publish test test-slow lint hooks gpu-check gpu-dry-run
 
 train: $(VENV)/.installed
 	$(BIN)/wam run $(SETTINGS) $(call quote,$(DATA)) $(ARGS)
@@ -42,9 +47,11 @@ train: $(VENV)/.installed
 preprocess: $(VENV)/.installed
 	$(BIN)/wam run --prepare-only $(SETTINGS) $(call quote,$(DATA)) $(ARGS)
 
-eval: $(VENV)/.installed-$(BENCHMARK)
-	$(BIN)/wam eval $(call quote,$(MODEL)) --benchmark $(BENCHMARK) --out $(call quote,$(OUT)) \
+eval: $(EVAL_VENV)/.installed-$(BENCHMARK)
+	$(EVAL_VENV)/bin/wam eval $(call quote,$(MODEL)) --benchmark $(BENCHMARK) --out $(call quote,$(OUT)) \
 	  $(if $(CLUSTER),--cluster $(call quote,$(CLUSTER))) $(ARGS)
+
+libero-env: $(LIBERO)/.installed-libero
 
 publish: $(VENV)/.installed
 	$(BIN)/wam publish $(call quote,$(MODEL)) --repo $(call quote,$(or $(REPO),$(error give REPO=OWNER/NAME))) $(ARGS)
@@ -79,24 +86,44 @@ gpu-dry-run: $(DRY)/stand-in/libcuda.so.1
 $(DRY)/stand-in/libcuda.so.1: $(DRY)/.installed tests/dry_run/stand_in/runtime.cpp tests/dry_run/stand_in/build.sh
 	tests/dry_run/stand_in/build.sh $(DRY)
 
-$(DRY)/.installed: pyproject.toml constraints.txt
-	test -x $(DRY)/bin/python || \
-	  $(if $(PYTHON312),$(PYTHON312) -m venv $(DRY),micromamba create -y -q -p "$(abspath $(DRY))" -c conda-forge python=3.12 pip)
+$(DRY)/bin/python $(LIBERO)/bin/python $(OPENPI)/bin/python: %/bin/python:
+	@command -v $(or $(PYTHON312),micromamba) >/dev/null || \
+	  { echo "$* needs Python 3.12: give PYTHON312=/path/to/python3.12, or install micromamba" >&2; exit 1; }
+	$(if $(PYTHON312),$(PYTHON312) -m venv $*,micromamba create -y -q -p "$(abspath $*)" -c conda-forge python=3.12 pip)
+
+$(DRY)/.installed: pyproject.toml constraints.txt | $(DRY)/bin/python
 	grep -viE '^(torch|transformers|huggingface.hub)==' constraints.txt > $(DRY)/constraints.txt
 	@# The last two hold headers that the stand-in is built with.
 	$(DRY)/bin/python -m pip install --quiet -c $(DRY)/constraints.txt $(OLDEST) 'nvidia-cuda-cccl<13.1' 'nvidia-cuda-crt<13.1'
-	$(DRY)/bin/python -m pip install --quiet -c $(DRY)/constraints.txt $(OLDEST) pytest pytest-xdist -e '.[fp8]'
+	$(DRY)/bin/python -m pip install --quiet -c $(DRY)/constraints.txt $(OLDEST) pytest pytest-xdist \
+	  --ignore-requires-python -e '.[fp8]'
 	@touch $@
 
-$(VENV)/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
+$(LIBERO)/.installed-libero: pyproject.toml constraints.txt | $(LIBERO)/bin/python
+	grep -viE '^mujoco==' constraints.txt > $(LIBERO)/constraints.txt
+	@# This MuJoCo is the paper's, which --protocol paper needs.
+	$(LIBERO)/bin/python -m pip install --quiet -c $(LIBERO)/constraints.txt torch mujoco==3.3.2
+	$(LIBERO)/bin/python -m pip install --quiet -c $(LIBERO)/constraints.txt --ignore-requires-python -e '.[libero]'
+	@touch $@
+
+$(OPENPI)/.installed: | $(OPENPI)/bin/python
+	$(OPENPI)/bin/python -m pip install --quiet openpi-client==0.1.2 typing_extensions
+	@touch $@
+
+$(VENV)/.installed: pyproject.toml constraints.txt .python-version
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14))' || \
+	  { echo "wamkit needs Python 3.14: install it, or give PYTHON=/path/to/python3.14" >&2; exit 1; }
+	@# An environment cannot change its Python.
+	@test ! -e $(VENV)/pyvenv.cfg || test "$$($(BIN)/python $(PRINT_VERSION))" = "$$($(PYTHON) $(PRINT_VERSION))" || \
+	  { echo "$(VENV) was made with another Python than $(PYTHON): run rm -rf $(VENV), and then make again" >&2; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	@# DeepSpeed's build looks for torch.
 	$(BIN)/pip install --quiet -c $(CONSTRAINTS) torch
 	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e .
 	@touch $@
 
-$(VENV)/.installed-metaworld $(VENV)/.installed-libero: $(VENV)/.installed-%: $(VENV)/.installed
-	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e '.[$*]'
+$(VENV)/.installed-metaworld: $(VENV)/.installed
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e '.[metaworld]'
 	@touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

@@ -17,13 +17,13 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
-          python-version: "3.11"
-      - uses: mamba-org/setup-micromamba@v2
+          python-version-file: .python-version
+      - uses: mamba-org/setup-micromamba@v3
       - name: Make room for PyTorch's CUDA builds
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
       # The tests start Slurm's daemons, which need root.

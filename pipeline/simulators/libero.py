@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, override
 
 import numpy as np
-from typing_extensions import override
 
 from wamkit.configs.errors import UserError
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode, Scene, Simulator
@@ -36,7 +35,7 @@ class Libero(Benchmark):
     max_trials = 50
     max_episode_steps = max(SUITES.values())
     packages: ClassVar[Sequence[str]] = ("hf-libero", "robosuite", "mujoco")
-    install = "in a clone, run: pip install '.[libero]'"
+    install = "it needs Python 3.12, so run make libero-env in a clone, and use .venv/libero/bin/wam"
     preset = "libero"
     raw_actions = True  # The preset's reply has the simulator's own gripper values.
     has_paper_protocol = True

@@ -70,11 +70,11 @@ def test_a_store_that_stays_away_is_waited_for_once_and_gives_the_status_that_re
 
 def test_a_refusal_is_not_waited_for(s3, proxy, capsys):
     requests = []
-    proxy.refuse = lambda request: requests.append(request) or (403, "AccessDenied")
+    proxy.refuse = lambda request: requests.append(request.command) or (403, "AccessDenied")
     assert main(["inspect", s3]) == 1
     assert f"{s3}" in capsys.readouterr().err
     # s3fs asks for the object, and then whether it is a folder. Neither request is made again.
-    assert [request.command for request in requests] == ["HEAD", "GET"]
+    assert requests == ["HEAD", "GET"]
 
 
 @pytest.mark.parametrize("kind", ["file", "process"])
@@ -140,3 +140,16 @@ def test_a_reader_that_leaves_early_gets_no_complaint():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+def test_a_folder_that_cannot_be_looked_at_is_an_outage_and_not_a_file_in_the_way(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    (tmp_path / "file").touch()
+    with pytest.raises(FileExistsError):
+        storage.make_folder(tmp_path / "file")
+    with monkeypatch.context() as patch, pytest.raises(OSError) as raised:
+        patch.setattr(os, "stat", fail)
+        storage.make_folder(tmp_path)
+    assert raised.value.errno == errno.EIO

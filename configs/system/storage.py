@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from stat import S_ISDIR
 from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
@@ -39,6 +40,17 @@ def remove(url: str) -> None:
         # Files go one by one, since `rm` would read brackets and stars in the path as a pattern.
         for name in find(url):
             call_unless_absent("remove", f"{url}/{name}", lambda fs, path: fs.rm_file(path))
+
+
+def make_folder(folder: Path) -> None:
+    """Makes a local folder with its parents, unless it is there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except FileExistsError as error:
+        # From Python 3.14, `mkdir` also says this when it fails to look at a folder, which would hide an outage.
+        if not S_ISDIR(Path(error.filename).stat().st_mode):
+            raise
+        folder.mkdir(parents=True, exist_ok=True)
 
 
 def move_folder(url: str, target: str) -> None:
@@ -118,7 +130,7 @@ def _draft(url: str) -> Iterator[Path]:
             move_in(Path(folder, "file"), url)
         return
     target = Path(absolute(url))
-    target.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(target.parent)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield draft
@@ -157,7 +169,7 @@ def _place(file: Path, url: str, mode: str = "overwrite") -> None:
         if not is_local(url):
             fs.put_file(str(file), path, mode=mode)
             return
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        make_folder(Path(path).parent)
         if mode == "create":
             os.link(file, path)
         else:

@@ -39,7 +39,7 @@ class StagingArea:
         parent, prefix = _stage_location(url, owner)
 
         def make() -> Path:
-            parent.mkdir(parents=True, exist_ok=True)
+            storage.make_folder(parent)
             return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
 
         self.folder = with_retries("write in", str(parent), make)

@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 from wamkit.configs.errors import suggest
 from wamkit.configs.system.machine import spin_less_if_busy
+from wamkit.configs.system.processes import exit_quickly
 from wamkit.launchers.local.exit_status import report_errors
 
 COMMANDS = {
@@ -47,6 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name not in COMMANDS:
         top.error(f"unknown command {name}; {suggest(name, COMMANDS)}")
 
+    if argv is None:  # Otherwise the process is a caller's own.
+        exit_quickly()
     if name in ("run", "train"):
         spin_less_if_busy()
     command = importlib.import_module(f"wamkit.launchers.commands.{name}")

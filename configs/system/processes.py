@@ -1,5 +1,7 @@
 """Starts child processes that never outlive their parent."""
 
+import atexit
+import gc
 import multiprocessing
 import os
 import signal
@@ -39,7 +41,13 @@ def start_child(
 
 def _run_child(parent: int, target: Callable[..., object], args: tuple[Any, ...]) -> None:
     exit_with_parent(parent)
+    exit_quickly()
     target(*args)
+
+
+def exit_quickly() -> None:
+    """Has this process skip its last garbage collection, which takes over half a second once torch is loaded."""
+    atexit.register(gc.freeze)
 
 
 def exit_with_parent(pid: int) -> None:

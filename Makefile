@@ -57,7 +57,8 @@ publish: $(VENV)/.installed
 	$(BIN)/wam publish $(call quote,$(MODEL)) --repo $(call quote,$(or $(REPO),$(error give REPO=OWNER/NAME))) $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	@# One worker is often waiting for a server or for other ranks, so three keep two cores busy.
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: $(VENV)/.installed-dev $(DRY)/stand-in/libcuda.so.1
 	$(BIN)/pytest -m slow -s $(ARGS)
@@ -100,9 +101,9 @@ $(DRY)/.installed: pyproject.toml constraints.txt | $(DRY)/bin/python
 	@touch $@
 
 $(LIBERO)/.installed-libero: pyproject.toml constraints.txt | $(LIBERO)/bin/python
-	grep -viE '^mujoco==' constraints.txt > $(LIBERO)/constraints.txt
-	@# This MuJoCo is the paper's, which --protocol paper needs.
-	$(LIBERO)/bin/python -m pip install --quiet -c $(LIBERO)/constraints.txt torch mujoco==3.3.2
+	grep -viE '^(mujoco|numpy)==' constraints.txt > $(LIBERO)/constraints.txt
+	@# This MuJoCo is the paper's, which --protocol paper needs. robosuite needs numba, which needs an older NumPy.
+	$(LIBERO)/bin/python -m pip install --quiet -c $(LIBERO)/constraints.txt torch mujoco==3.3.2 numba
 	$(LIBERO)/bin/python -m pip install --quiet -c $(LIBERO)/constraints.txt --ignore-requires-python -e '.[libero]'
 	@touch $@
 

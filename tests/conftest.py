@@ -1,6 +1,8 @@
 import ctypes.util
+import gc
 import logging
 import os
+from contextlib import suppress
 
 import pytest
 from servers import run_s3
@@ -14,6 +16,23 @@ if int(os.environ.get("HF_HUB_ETAG_TIMEOUT") or 0) > 86_400:
     os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 # Tests run side by side, and equal bits need equal threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+# With more ranks than cores, a gloo thread that wakes should not preempt the thread whose lock it needs.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+# These files go first, longest first, so that no worker is left with a long one after the others have finished.
+LONGEST = ["layouts", "slurm", "training", "study", "bench", "acting", "changed_sources", "training_extensions"]
+LONGEST += ["training_controls", "prepare", "lost_work", "robotwin", "record", "source_lerobot", "source_values"]
+LONGEST += ["source_clips", "eval", "storage_faults", "examples", "variants", "source_readers", "serve", "storage"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise go through all that the test files have imported.
 
 
 @pytest.fixture(scope="session")

@@ -70,3 +70,9 @@ def test_a_new_environment_runs_the_sample_outside_the_checkout(tmp_path, kind):
 def test_make_refuses_what_it_would_drop(word):
     done = subprocess.run(["make", "-n", "train", word], cwd=ROOT, capture_output=True, text=True)
     assert f"make does not take {word.partition('=')[0]};" in done.stderr
+
+
+def test_tensor_parallelism_names_triton_if_it_is_missing():
+    program = "import sys; sys.modules['triton'] = None; import wamkit.pipeline.training.tensor_parallel"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "UserError: parallel.tensor needs Triton" in done.stderr

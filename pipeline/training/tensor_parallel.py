@@ -5,6 +5,7 @@ Megatron's own linear layers are not used, because they return pairs, take only 
 
 import warnings
 from datetime import timedelta
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,8 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from wamkit.configs.errors import UserError
 from wamkit.pipeline.model.block import QKNorm
 from wamkit.pipeline.model.weights import WeightInfo
+
+if not find_spec("triton"):  # torch's CUDA builds bring it, and its CPU builds do not.
+    raise UserError("parallel.tensor needs Triton, which megatron-core imports; run: pip install triton")
 
 with warnings.catch_warnings(action="ignore"):  # It warns of optional CUDA packages that we do not use.
     from megatron.core import parallel_state

@@ -1,6 +1,6 @@
 """Times Fast-WAM's own modules beside ours, on one GPU, with random weights, and prints the figures as JSON.
 
-Give it a checkout of github.com/yuantianyuan01/FastWAM at commit 45d8e14, whose code it runs; that needs einops,
+Give it a checkout of github.com/yuantianyuan01/FastWAM at commit 7faa711, whose code it runs; that needs einops,
 imageio and rich. `speedup` is Fast-WAM's time over ours.
 """
 
@@ -12,7 +12,6 @@ from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
-import torch
 from fastwam_peer import Peer
 
 from wamkit.configs.errors import UserError
@@ -42,30 +41,28 @@ class Comparison:
         """As `wam bench step`, fed ready latents. The two do not fit one GPU together, so one follows the other."""
         size = training_batch(None, self.settings.train)
         model = self.peer.model(self.spec)
-        work = step.single_rank_step(model, self.peer.loss(model, self.spec, size), self.settings.train)
-        theirs = measure(work, self.device, self.args.repeats)
-        del model, work
-        theirs["samples_per_s"] = rounded(1000 * size / theirs["ms"]["median"])
+
+        def timed(compiled: bool) -> Figures:
+            work = step.single_rank_step(model, self.peer.loss(model, self.spec, size, compiled), self.settings.train)
+            figures = measure(work, self.device, self.args.repeats)
+            return figures | {"samples_per_s": rounded(1000 * size / figures["ms"]["median"])}
+
+        theirs = {"eager": timed(compiled=False)} | timed(compiled=True)
+        model = None
         return self._beside(theirs, step, [f"--repeats={self.args.repeats}"], "samples_per_s")
 
     def act(self) -> Figures:
-        """Our `Policy.act`, and Fast-WAM's `infer_action` with both experts compiled into CUDA graphs."""
+        """Our `Policy.act`, and Fast-WAM's `infer_action` with its `compile_action_infer`, and without."""
         model = self.peer.model(self.spec, with_vae=True)
         repeats = self.args.repeats
-        work = self.peer.chunk(model, self.spec)
-        eager = measure(work, self.device, repeats)
-        self.peer.compile(model)
-        theirs = measure(work, self.device, repeats) | {"eager": eager}
-        del model, work
+        eager = measure(self.peer.chunk(model, self.spec, compiled=False), self.device, repeats)
+        theirs = measure(self.peer.chunk(model, self.spec, compiled=True), self.device, repeats) | {"eager": eager}
+        del model
         return self._beside(theirs, chunk, [f"--repeats={repeats}"])
 
     def prepare(self) -> Figures:
         """Times all of our `prepare` against Fast-WAM's VAE alone. Leaving its decoding out favours Fast-WAM."""
-        dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
-        shape = (self.args.batch, 3, self.spec.inputs.video_frames, *self.spec.inputs.image_size)
-        work = partial(self.peer.vae(dtype).encode, torch.rand(shape, device=self.device, dtype=dtype), self.device)
-        with torch.no_grad():
-            theirs = measure(work, self.device, self.args.repeats)
+        theirs = measure(self.peer.encode(self.spec, self.args.batch), self.device, self.args.repeats)
         theirs["windows_per_second"] = rounded(1000 * self.args.batch / theirs["ms"]["median"])
         return self._beside(theirs, prepare, ["--rate-only", "--repeats=1"], "windows_per_second")
 
@@ -101,7 +98,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--config", default="libero", metavar="NAME|FILE", help="the sizes (default: libero)")
     parser.add_argument("--part", action="append", choices=PARTS, help="default: all")
-    parser.add_argument("--batch", type=positive, default=4, help="windows in Fast-WAM's prepare (default: 4)")
+    parser.add_argument("--batch", type=positive, default=16, help="windows in Fast-WAM's prepare (default: 16)")
     parser.add_argument("--repeats", type=positive, default=5, help="timed runs of each side (default: 5)")
     parser.add_argument("--peer-only", action="store_true", help="do not time ours")
     return report_errors(partial(compare, parser.parse_intermixed_args(argv)))

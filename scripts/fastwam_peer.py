@@ -1,12 +1,14 @@
 """Builds Fast-WAM's modules from its checkout, at our sizes, and feeds them made-up inputs that are on the device."""
 
 import gc
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 
 from wamkit.checkpoints.folder import DTYPES
 from wamkit.configs.files import read_yaml
-from wamkit.configs.spec import LATENT_CHANNELS, TIME_FACTOR, Inputs, ModelSpec
+from wamkit.configs.spec import LATENT_CHANNELS, TIME_FACTOR, ModelSpec
 from wamkit.pipeline.bench import encoders
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 
@@ -29,37 +31,30 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
 
 
-class ReadyLatents(nn.Module):
-    """Stands in for the VAE, and returns random latents at no cost."""
+class NoVae(nn.Module):
+    """Stands in for the VAE of a model that is fed ready latents."""
 
     temporal_downsample_factor = TIME_FACTOR
-
-    def __init__(self, inputs: Inputs, random: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self._latents = cache(lambda size, frames: random(size, LATENT_CHANNELS, frames, *inputs.latent_size))
-        self._frames = inputs.latent_frames
-
-    def encode(self, videos: Any, **_: Any) -> Tensor:
-        return self._latents(len(videos), self._frames if videos[0].shape[1] > 1 else 1)
 
 
 class Peer:
     def __init__(self, checkout: Path, device: torch.device, precision: str) -> None:
         self.device = device
         self.dtype = DTYPES[precision]
-        self._config = read_yaml(str(checkout / "configs/model/fastwam.yaml"))
+        # The compiler cannot trace the YAML reader's own kind of float.
+        self._config = json.loads(json.dumps(read_yaml(str(checkout / "configs/model/fastwam.yaml"))))
         sys.path.insert(0, str(checkout / "src"))
 
     @staticmethod
     def _class(module: str, name: str) -> Any:
         return getattr(import_module(f"fastwam.models.wan22.{module}"), name)
 
-    def vae(self, dtype: torch.dtype) -> nn.Module:
+    def vae(self) -> nn.Module:
         with self.device:
-            return self._class("wan_video_vae", "WanVideoVAE38")(dim=encoders.VAE_WIDTH).to(dtype)
+            return self._class("wan_video_vae", "WanVideoVAE38")(dim=encoders.VAE_WIDTH).to(self.dtype).requires_grad_(False)
 
     def model(self, spec: ModelSpec, with_vae: bool = False) -> nn.Module:
-        """Returns the model as Fast-WAM's LIBERO recipe builds it. Without a VAE, it is fed ready latents."""
+        """Returns the model as Fast-WAM's LIBERO recipe builds it."""
         gc.collect()
         a, inputs = spec.architecture, spec.inputs
         shared = {"num_layers": a.layers, "num_heads": a.heads, "attn_head_dim": a.head_dim, "freq_dim": a.freq_dim}
@@ -74,15 +69,18 @@ class Peer:
         return self._class("fastwam", "FastWAM")(
             *experts.values(),
             self._class("mot", "MoT")(experts, mot_checkpoint_mixed_attn=False),
-            self.vae(self.dtype) if with_vae else ReadyLatents(spec.inputs, self._random),
+            self.vae() if with_vae else NoVae(),
             text_dim=inputs.text_dim,
             proprio_dim=inputs.state_dim,
             device=self.device,
             torch_dtype=self.dtype,
         )
 
-    def loss(self, model: Any, spec: ModelSpec, size: int) -> Callable[[], Tensor]:
+    def loss(self, model: Any, spec: ModelSpec, size: int, compiled: bool) -> Callable[[], Tensor]:
         inputs = spec.inputs
+        latents = self._random(size, LATENT_CHANNELS, *inputs.latent_shape)
+        model._encode_video_latents = lambda *_, **__: latents
+        model.mot.compile_training_layers = compiled
         sample = self._context(spec, size) | {
             "video": self._random(1).expand(size, 3, inputs.video_frames, *inputs.image_size),  # only its shape is read
             "action": self._random(size, inputs.horizon, inputs.action_dim),
@@ -92,22 +90,17 @@ class Peer:
         }
         return lambda: model.training_loss(sample)[0]
 
-    def chunk(self, model: Any, spec: ModelSpec) -> Callable[[], Tensor]:
+    def chunk(self, model: Any, spec: ModelSpec, compiled: bool) -> Callable[[], Tensor]:
         image, state = self._random(1, 3, *spec.inputs.image_size), self._random(spec.inputs.state_dim)
         options = self._context(spec, 1) | {"num_inference_steps": spec.architecture.action_steps, "seed": 0}
+        options["compile_action_infer"] = compiled
+        return lambda: model.infer_action(None, image, spec.inputs.horizon, state, **options)["action"]
 
-        def act() -> Tensor:
-            # Compiled graphs keep their results until the next such mark, and the action steps read the video's.
-            torch.compiler.cudagraph_mark_step_begin()
-            return model.infer_action(None, image, spec.inputs.horizon, state, **options)["action"]
-
-        return act
-
-    @staticmethod
-    def compile(model: Any) -> None:
-        """Compiles both experts into CUDA graphs, which Fast-WAM's own code does not do."""
-        for owner, name in ((model.mot, "prefill_video_cache"), (model, "_predict_action_noise_with_cache")):
-            setattr(owner, name, torch.compile(getattr(owner, name), mode="reduce-overhead", fullgraph=True))
+    def encode(self, spec: ModelSpec, size: int) -> Callable[[], Tensor]:
+        """Returns a function that encodes `size` windows as Fast-WAM's training step does, in one CUDA graph."""
+        video = self._random(size, 3, spec.inputs.video_frames, *spec.inputs.image_size)
+        owner = SimpleNamespace(vae=self.vae(), device=self.device)
+        return partial(self._class("fastwam", "FastWAM")._encode_video_latents, owner, video)
 
     def _context(self, spec: ModelSpec, size: int) -> dict[str, Any]:
         context = self._random(size, spec.inputs.text_len, spec.inputs.text_dim)

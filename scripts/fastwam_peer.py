@@ -51,7 +51,11 @@ class Peer:
 
     def vae(self) -> nn.Module:
         with self.device:
-            return self._class("wan_video_vae", "WanVideoVAE38")(dim=encoders.VAE_WIDTH).to(self.dtype).requires_grad_(False)
+            return (
+                self._class("wan_video_vae", "WanVideoVAE38")(dim=encoders.VAE_WIDTH)
+                .to(self.dtype)
+                .requires_grad_(False)
+            )
 
     def model(self, spec: ModelSpec, with_vae: bool = False) -> nn.Module:
         """Returns the model as Fast-WAM's LIBERO recipe builds it."""

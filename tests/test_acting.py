@@ -19,6 +19,7 @@ from wamkit.data_prep.encoders import identify_encoders
 from wamkit.launchers.cli import main
 from wamkit.pipeline import Observation, Policy
 from wamkit.pipeline.inference import instructions
+from wamkit.pipeline.inference.fast_paths import SECOND_STREAM
 from wamkit.pipeline.inference.graphs import ChunkGraphs
 from wamkit.pipeline.model.batch import Conditions, pack_text
 from wamkit.pipeline.model.compile import compile_blocks
@@ -56,16 +57,19 @@ class Tape:
         result, operators = work(), make_fx(lambda: work())()
         return lambda: result.copy_(operators())
 
+    def milliseconds(self, replay):
+        return 1
 
-def taped(policy):
-    policy.executor.graphs = ChunkGraphs(policy.executor.sampler, tape := Tape())
+
+def taped(policy, offered=()):
+    policy.executor.graphs = ChunkGraphs(policy.executor.sampler, tape := Tape(), offered)
     return tape
 
 
 @pytest.fixture(autouse=True)
-def own_compile_cache(monkeypatch, tmp_path_factory):
-    for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR"):
-        monkeypatch.setenv(name, str(tmp_path_factory.getbasetemp() / name))
+def own_compile_cache(monkeypatch, tmp_path, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "compiled"))
 
 
 @pytest.fixture(scope="module")
@@ -98,12 +102,13 @@ def test_the_second_stream_changes_no_action(kind, monkeypatch):
     """The dry run checks the order of the streams, and has no values."""
     spec = make_spec(layers=3, **KINDS[kind])
     policy, scene = policy_of(spec), Observation(**observe(spec, 0))
-    want, tape = policy.act(*scene), taped(policy)
+    want, tape = policy.act(*scene), taped(policy, [SECOND_STREAM])
     for name in ("Stream", "current_stream", "stream"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     torch.cuda.stream.return_value = nullcontext()
     tape.side_stream = CudaSideStream()
     assert np.array_equal(policy.act(*scene), want)
+    assert policy.executor.graphs.sizes[1].fast_paths == [SECOND_STREAM]
 
 
 def test_a_known_instruction_leaves_only_the_state_to_be_read():

@@ -67,6 +67,7 @@ def run(args: argparse.Namespace) -> Figures:
         "batch": args.batch,
         "precision": settings.train.precision,
         "attention": settings.train.attention,
+        "fast_paths": policy.executor.graphs.sizes[args.batch].fast_paths if policy.executor.graphs else [],
         **figures,
         **floor.report(sum(floor_seconds.values()), figures["ms"]["median"]),
         "stages": stages,

@@ -50,6 +50,7 @@ class ActionSampler:
         video: VideoEncoder | None = None,
     ) -> None:
         self.model = model
+        self.horizon = horizon
         self.text_len = text_len
         self.video = video
         self.device = model.action.head.weight.device
@@ -58,6 +59,15 @@ class ActionSampler:
         with torch.no_grad():
             self._act_schedule = SamplingSchedule.build(model, future, horizon, False, self.device)
             self._imagine_schedule = SamplingSchedule.build(model, future, horizon, True, self.device)
+
+    def use_fused_layers(self, batch_size: int, video: bool, action: bool) -> None:
+        """Sets, for each expert, whether batches of `batch_size` run on fused kernels or on the plain blocks."""
+        for expert, is_fused in zip(self.model.experts, (video, action), strict=True):
+            expert.fused_layers.pop(batch_size, None)
+            if is_fused:
+                from wamkit.pipeline.model.fused.layers import fuse  # PyTorch's CPU build has no Triton.
+
+                expert.fused_layers[batch_size] = fuse(expert, batch_size * self.horizon)
 
     def text_kv(self, embedding: Tensor) -> Tensor:
         """Returns the keys and values [Y, 2, tokens + 1, h, d] of an instruction's `embedding` [tokens, E].

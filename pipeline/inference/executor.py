@@ -1,5 +1,6 @@
 """Runs a policy's chunks on its device: quantized, compiled and as CUDA graphs where that applies."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from threading import Lock
@@ -12,6 +13,7 @@ from wamkit.configs.train import AttentionBackend
 from wamkit.data_prep.encoders.base import TextEncoder, VideoEncoder
 from wamkit.data_prep.encoders.tiny import TinyCodec
 from wamkit.pipeline.inference.action_sampler import ActionSampler, PolicyInputs
+from wamkit.pipeline.inference.fast_paths import FUSED_ACTION, FUSED_VIDEO, SECOND_STREAM
 from wamkit.pipeline.inference.fp8 import quantize
 from wamkit.pipeline.inference.graphs import ChunkGraphs, GraphRecorder
 from wamkit.pipeline.inference.instructions import InstructionCache
@@ -21,6 +23,20 @@ from wamkit.pipeline.model.attention_backends import use_attention
 from wamkit.pipeline.model.compile import RECOMPILE_LIMIT, compile_blocks
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.runtime.compile_cache import compile_cache
+
+log = logging.getLogger(__name__)
+
+# How far a fast path may change the actions. Rounding alone gives a few times less.
+TOLERANCE = 0.05
+FP8_TOLERANCE = 0.15
+
+
+def _fused_paths(model: WorldActionModel, attention: AttentionBackend) -> list[str]:
+    """Returns the fused layers that suit `model`. They have attention kernels of their own, so they need `auto`."""
+    from wamkit.pipeline.model.fused.layers import can_fuse  # PyTorch's CPU build has no Triton.
+
+    experts = {FUSED_ACTION: model.action, FUSED_VIDEO: model.video}
+    return [path for path, expert in experts.items() if attention == "auto" and can_fuse(expert)]
 
 
 class ChunkExecutor:
@@ -55,14 +71,17 @@ class ChunkExecutor:
                 quantize(model)
             inputs = spec.inputs
             self.sampler = ActionSampler(model, inputs.latent_shape, inputs.horizon, inputs.text_len, sampler_video)
-        self._kernels = ["fp8" if fp8 else str(self.sampler.dtype), attention]
+        self._kernels: list[str] = ["fp8" if fp8 else str(self.sampler.dtype), attention]
         self.instructions = InstructionCache(text, spec.inputs, self.sampler.text_kv)
         self.graphs: ChunkGraphs | None = None
         if compile and self.device.type == "cuda":
             compile_blocks(model)
             if sampler_video:
                 video.encode = torch.compile(video.encode, dynamic=False)  # type: ignore[method-assign]
-            self.graphs = ChunkGraphs(self.sampler, GraphRecorder(self.device))
+            offered = [*_fused_paths(model, attention), SECOND_STREAM]
+            self._kernels += offered
+            tolerance = FP8_TOLERANCE if fp8 else TOLERANCE
+            self.graphs = ChunkGraphs(self.sampler, GraphRecorder(self.device), offered, tolerance)
 
     @property
     def is_warm(self) -> bool:
@@ -78,16 +97,18 @@ class ChunkExecutor:
         state = torch.zeros(inputs.state_dim)
         blank = PreparedObservation(image, state, instruction="", seed=0, raw_state=state)
         architecture = self._spec.architecture.model_dump()
-        cache_key = [architecture, inputs.latent_size, inputs.text_len, *self._kernels, max_batch]
+        cache_key = [architecture, inputs.latent_shape, inputs.horizon, inputs.text_len, *self._kernels, max_batch]
         # The limit belongs to a thread, and past its default the larger batches would run uncompiled.
         limit = max(torch._dynamo.config.recompile_limit, RECOMPILE_LIMIT)
         with (
             self._exclusive_inference(),
             torch._dynamo.config.patch(recompile_limit=limit),
-            compile_cache(self.device, "act", *cache_key),
+            compile_cache(self.device, "act", *cache_key) as choices,
         ):
             self.sampler.text_kv(torch.zeros(1, inputs.text_dim))
-            self.graphs.capture(self.collate([blank]), max_batch)
+            self.graphs.capture(self.collate([blank]), max_batch, choices)
+        for size, graph in sorted(self.graphs.sizes.items()):
+            log.info("Batches of %d run with: %s", size, ", ".join(graph.fast_paths) or "the compiled blocks alone")
 
     def run(self, batch: Sequence[PreparedObservation]) -> Tensor:
         """Returns the normalised actions [B, K, A] of `batch`, on the CPU."""

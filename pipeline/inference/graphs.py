@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from wamkit.pipeline.inference.action_sampler import ActionSampler, PolicyInputs
-from wamkit.pipeline.model.streams import CudaSideStream
+from wamkit.pipeline.inference.fast_paths import FUSED_ACTION, FUSED_VIDEO, SECOND_STREAM, Trial, choose_fast_paths
+from wamkit.pipeline.model.streams import NO_SIDE_STREAM, CudaSideStream, SideStream
+
+TIMED_REPLAYS = 5
 
 
 class GraphRecorder:
@@ -42,20 +46,46 @@ class GraphRecorder:
 
         return replay
 
+    def milliseconds(self, replay: Callable[[], Tensor]) -> float:
+        """Returns the GPU's time for one `replay`. It is the least of several, since other work only adds to it."""
+        with torch.cuda.device(self.device):
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(TIMED_REPLAYS + 1)]
+            for event in events:
+                replay()
+                event.record()
+            events[-1].synchronize()
+        return min(start.elapsed_time(end) for start, end in pairwise(events))
+
 
 class _CapturedGraph(NamedTuple):
     replay: Callable[[], Tensor]
     inputs: PolicyInputs  # The graph reads these buffers and the context.
     context: Tensor
     pinned: PolicyInputs  # New inputs reach the GPU through these host buffers.
+    fast_paths: list[str]
 
 
 class ChunkGraphs:
-    """The CUDA graphs of `sampler`, which `recorder` captures. `sizes` holds them by batch size."""
+    """The CUDA graphs of a sampler.
 
-    def __init__(self, sampler: ActionSampler, recorder: GraphRecorder) -> None:
+    Args:
+        sampler: The computation of a chunk.
+        recorder: Captures and times the graphs.
+        offered: The fast paths to try for each batch size, as in `choose_fast_paths`.
+        tolerance: How far a fast path may change the actions, as there.
+
+    Attributes:
+        sizes: The graphs, by batch size.
+    """
+
+    def __init__(
+        self, sampler: ActionSampler, recorder: GraphRecorder, offered: Sequence[str] = (), tolerance: float = 0
+    ) -> None:
         self._sampler = sampler
         self._recorder = recorder
+        self._offered = offered
+        self._tolerance = tolerance
+        self._last_trial: Callable[[], Tensor] | None = None
         self.sizes: dict[int, _CapturedGraph] = {}
 
     @property
@@ -63,18 +93,25 @@ class ChunkGraphs:
         """The largest batch size that has a graph, or 0 before the first capture."""
         return max(self.sizes, default=0)
 
-    def capture(self, example: PolicyInputs, largest: int) -> None:
-        """Captures graphs for batches of 1, 2, 4, …, `largest` samples like `example`. Earlier graphs are kept."""
+    def capture(self, example: PolicyInputs, largest: int, choices: dict[str, list[str]]) -> None:
+        """Captures graphs for batches of 1, 2, 4, …, `largest` samples like `example`. Earlier graphs are kept.
+
+        `choices` holds the fast paths that were chosen for each batch size, as text, and new ones are added to it.
+        """
         sizes = {min(1 << power, largest) for power in range(largest.bit_length() + 1)}
-        shared_context = self._sampler.empty_context(largest).zero_()
-        device = self._sampler.device
+        # The trials need inputs on which a wrong kernel would show.
+        generator = torch.Generator(self._sampler.device).manual_seed(0)
+        shared_context = self._sampler.empty_context(largest).normal_(generator=generator)
         # The largest comes first, since the others then fit in its working memory.
         for size in sorted(sizes - self.sizes.keys(), reverse=True):
-            inputs = PolicyInputs(*(tensor.new_zeros(size, *tensor.shape[1:], device=device) for tensor in example))
+            inputs = PolicyInputs(*(_random_like(tensor, size, generator) for tensor in example))
             pinned = PolicyInputs(*map(_host_buffer_like, inputs))
             context = shared_context[:, :, :size]
-            replay = self._recorder.capture(partial(self._act, inputs, context))
-            self.sizes[size] = _CapturedGraph(replay, inputs, context, pinned)
+            if str(size) not in choices:
+                try_paths = partial(self._try, inputs, context)
+                choices[str(size)] = choose_fast_paths(self._offered, try_paths, self._tolerance)
+            paths = choices[str(size)]
+            self.sizes[size] = _CapturedGraph(self._record(inputs, context, paths), inputs, context, pinned, paths)
 
     def run(self, inputs: PolicyInputs, text_kvs: Sequence[Tensor]) -> Tensor:
         """Returns the batch's actions on the CPU. It never captures: a batch is split or padded to existing sizes."""
@@ -84,8 +121,18 @@ class ChunkGraphs:
             actions.append(self._replay(PolicyInputs(*(tensor[part] for tensor in inputs)), text_kvs[part]))
         return torch.cat(actions)
 
-    def _act(self, inputs: PolicyInputs, context: Tensor) -> Tensor:
-        return self._sampler(inputs, context, side_stream=self._recorder.side_stream).actions
+    def _try(self, inputs: PolicyInputs, context: Tensor, paths: list[str]) -> Trial:
+        # The allocator ends a pool with its last graph, so the trial before this one must outlive the capture.
+        self._last_trial = replay = self._record(inputs, context, paths)
+        return Trial((replay() - inputs.action_noise).cpu(), self._recorder.milliseconds(replay))
+
+    def _record(self, inputs: PolicyInputs, context: Tensor, paths: list[str]) -> Callable[[], Tensor]:
+        self._sampler.use_fused_layers(len(inputs.state), video=FUSED_VIDEO in paths, action=FUSED_ACTION in paths)
+        side_stream = self._recorder.side_stream if SECOND_STREAM in paths else NO_SIDE_STREAM
+        return self._recorder.capture(partial(self._act, inputs, context, side_stream))
+
+    def _act(self, inputs: PolicyInputs, context: Tensor, side_stream: SideStream) -> Tensor:
+        return self._sampler(inputs, context, side_stream=side_stream).actions
 
     def _replay(self, inputs: PolicyInputs, text_kvs: Sequence[Tensor]) -> Tensor:
         count = len(text_kvs)
@@ -97,6 +144,11 @@ class ChunkGraphs:
             buffer[:count].copy_(source, non_blocking=True)
         # This is the only wait for the GPU. After it, the next call may write to every buffer.
         return graph.replay()[:count].to("cpu", copy=True)
+
+
+def _random_like(example: Tensor, size: int, generator: torch.Generator) -> Tensor:
+    tensor = example.new_empty(size, *example.shape[1:], device=generator.device)
+    return tensor.normal_(generator=generator) if tensor.is_floating_point() else tensor.random_(generator=generator)
 
 
 def _host_buffer_like(tensor: Tensor) -> Tensor:

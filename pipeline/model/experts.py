@@ -1,6 +1,6 @@
 """The two transformers: the video expert, and the narrower action expert. Shape letters are in batch.py."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class Expert(nn.Module):
     Attributes:
         readers: For each layer, the projection of the context to its cross-attention keys and values.
         activation_checkpointing: Whether to keep only each block's inputs for the backward pass.
+        fused_layers: By batch size, the kernels that a policy has chosen to run in place of the blocks.
     """
 
     def __init__(self, architecture: Architecture, width: int, ffn: int, text_dim: int) -> None:
@@ -50,6 +51,7 @@ class Expert(nn.Module):
         self.freq_dim = architecture.freq_dim
         self.time_dtype = torch.bfloat16 if architecture.round_times else torch.float32
         self.activation_checkpointing = False
+        self.fused_layers: dict[int, Callable[..., tuple[Tensor, list[KeysValues]]]] = {}
         self.text_embedding = nn.Sequential(nn.Linear(text_dim, width), nn.GELU("tanh"), nn.Linear(width, width))
         self.time_embedding = nn.Sequential(nn.Linear(self.freq_dim, width), nn.SiLU(), nn.Linear(width, width))
         self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
@@ -80,6 +82,8 @@ class Expert(nn.Module):
         kv_only_groups: int = 0,
     ) -> tuple[Tensor, list[KeysValues]]:
         """Runs all blocks as `Block.forward` says. Returns the tokens, and each layer's keys and values."""
+        if fused := self.fused_layers.get(len(x)):
+            return fused(x, time, context_kv, video_kv, kv_only_groups)
         checkpointing = self.activation_checkpointing and torch.is_grad_enabled()
         layer_kvs = []
         for layer, (block, layer_context) in enumerate(zip(self.blocks, context_kv, strict=True)):

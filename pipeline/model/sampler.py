@@ -133,7 +133,9 @@ def denoise(
         latents = torch.cat([latents, video_noise], 2)
     frames = latents.shape[2]
     actions = action_noise[:, None]
-    to_cache = partial(KVCache.with_room, horizon=actions.shape[2])
+    is_fused = model.has_actions and len(actions) in model.action.fused_layers
+    # Fused layers read the video's keys and values where they lie.
+    to_cache = KeysValues._make if is_fused else partial(KVCache.with_room, horizon=actions.shape[2])
 
     video_steps = schedule.video_steps
     if model.architecture.future != "noise":

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def compile_cache(device: torch.device, *key: Any) -> Iterator[None]:
+def compile_cache(device: torch.device, *key: Any) -> Iterator[dict[str, Any]]:
     """Loads cached kernels before the block, and stores those that it compiles. Use it once in a process.
 
     PyTorch checks each cached kernel itself, so a stale file costs only time.
@@ -32,6 +32,9 @@ def compile_cache(device: torch.device, *key: Any) -> Iterator[None]:
     Args:
         device: Where the kernels run.
         *key: JSON values that identify what is compiled, such as its shapes.
+
+    Yields:
+        The choices that earlier runs made by timing these kernels. JSON values that the block adds are stored too.
     """
     _use_private_work_folder()
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
@@ -39,11 +42,18 @@ def compile_cache(device: torch.device, *key: Any) -> Iterator[None]:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "wamkit", "compiled")
     file = None
     cached = None
+    stored_choices = {}
     with _warn_on_error():
         file = private_folder(folder.expanduser()) / name
         if file.exists():
             cached = torch.compiler.load_cache_artifacts(file.read_bytes())
-    yield
+        if file.with_suffix(".json").exists():
+            stored_choices = json.loads(file.with_suffix(".json").read_text())
+    choices = dict(stored_choices)
+    yield choices
+    if file and choices != stored_choices:
+        with _warn_on_error():
+            storage.write_bytes(str(file.with_suffix(".json")), json.dumps(choices).encode())
     artifacts = torch.compiler.save_cache_artifacts() if file else None
     if artifacts:
         data, info = artifacts

@@ -54,20 +54,20 @@ def full_size_policy(settings):
 
 def count_captures(policy, stack, out):
     """Notes the launches of the last graph that is captured, which is for a batch of one, and of its action layers."""
-    figures, layers, real = {}, [], policy.executor.graphs._act
+    figures, steps, real = {}, [], policy.executor.graphs._act
 
     def act(*arguments):
         before = null_cuda.counts()
         with null_cuda.logged(out.with_suffix(".launches.tsv")) as log:
             actions = real(*arguments)
         figures["launches"] = (null_cuda.counts() - before).captured
-        figures["action_layer_launches"] = (layers[-1] - layers[-2]).captured
+        figures["action_layer_launches"] = (steps[-1] - steps[-2]).captured // len(expert.blocks)
         figures["fp8_products"] = log["product", "fp8"]
         return actions
 
-    layer = policy.model.action.blocks[1]
-    stack.enter_context(layer.register_forward_pre_hook(lambda *_: layers.append(null_cuda.counts())))
-    stack.enter_context(layer.register_forward_hook(lambda *_: layers.append(null_cuda.counts())))
+    expert = policy.model.action
+    stack.enter_context(expert.register_forward_pre_hook(lambda *_: steps.append(null_cuda.counts())))
+    stack.enter_context(expert.register_forward_hook(lambda *_: steps.append(null_cuda.counts())))
     stack.enter_context(patch.object(policy.executor.graphs, "_act", act))
     return figures
 
@@ -96,6 +96,7 @@ def main(out, max_batch, *overrides):
     policy.act(*shapes.random_observation(spec))
     call = null_cuda.counts() - before
     figures |= {
+        "fast_paths": {size: graph.fast_paths for size, graph in policy.executor.graphs.sizes.items()},
         "launches_a_call": call.launches,
         "replays_a_call": call.replays,
         "waits_a_call": call.waits,

@@ -3,6 +3,8 @@
 import pytest
 from cases import figures_of
 
+from wamkit.pipeline.inference.fast_paths import FUSED_ACTION, FUSED_VIDEO, SECOND_STREAM
+
 FP8 = "train.precision=fp8"
 # Name: the largest batch, and settings. Each batch size is compiled apart, so CI has few.
 CASES = {"chunk": (2,), "chunk-fp8": (1, FP8), "serve": (8,), "serve-fp8": (8, FP8)}
@@ -17,4 +19,6 @@ def test_a_warm_server_only_replays_its_graphs(name, record_property):
     assert figures["compiled_later"] == figures["captured_later"] == figures["stray_launches"] == 0
     assert figures["replays_a_call"] == figures["waits_a_call"] == 1
     assert 0 < 300 * figures["action_layer_launches"] < figures["launches"]
+    # The stand-in gives every path the same time and actions, so one is missing only if it could not be run.
+    assert all(paths == [FUSED_ACTION, FUSED_VIDEO, SECOND_STREAM] for paths in figures["fast_paths"].values())
     assert (figures["fp8_products"] > 0) == (FP8 in CASES[name])

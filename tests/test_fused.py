@@ -44,3 +44,21 @@ def test_on_a_gpu_they_are_as_near_float32_as_the_plain_blocks(case, fp8):
         pytest.skip("this GPU has no FP8")
     errors = error(*CASES.get(case, (REAL, 2)), "cuda", dtype=torch.bfloat16, fp8=fp8)
     assert errors["fused"] <= 1.5 * errors["plain"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("kind", "tokens", "keys"), [("FewRowLayers", 32, 294), ("FusedLayers", 196, 129)])
+def test_on_a_gpu_attention_misses_no_key(kind, tokens, keys):
+    """A whole model hardly shows the loss of one key, which here would move the result by about 5%."""
+    from wamkit.pipeline.model.attention import KeysValues, attend
+    from wamkit.pipeline.model.fused import attention, layers
+
+    torch.manual_seed(0)
+    own = torch.randn(2, tokens, 3, 24, 128, device="cuda").bfloat16()
+    other = KeysValues(*torch.randn(2, 2, keys, 24, 128, device="cuda").bfloat16())
+    projection = attention.Projection(own, None, [own], None)
+    got = attention.attend_fused(projection, other, tokens, getattr(layers, kind).attention_tiling)
+    q, k, v = own.float().unbind(2)
+    want = attend(q, KeysValues(*(tensor.float() for tensor in other)).prepend_to(KeysValues(k, v), 1))
+    assert (got.view_as(want) - want).norm() < 0.01 * want.norm()

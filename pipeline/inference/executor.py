@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from threading import Lock
 
 import torch
@@ -26,9 +26,9 @@ from wamkit.pipeline.runtime.compile_cache import compile_cache
 
 log = logging.getLogger(__name__)
 
-# How far a fast path may change the actions. Rounding alone gives a few times less.
-TOLERANCE = 0.05
-FP8_TOLERANCE = 0.15
+# How far a fast path may change any one action value, as in `choose_fast_paths`.
+TOLERANCE = 0.1
+FP8_TOLERANCE = 0.3
 
 
 def _fused_paths(model: WorldActionModel, attention: AttentionBackend) -> list[str]:
@@ -71,7 +71,7 @@ class ChunkExecutor:
                 quantize(model)
             inputs = spec.inputs
             self.sampler = ActionSampler(model, inputs.latent_shape, inputs.horizon, inputs.text_len, sampler_video)
-        self._kernels: list[str] = ["fp8" if fp8 else str(self.sampler.dtype), attention]
+        self._kernels = ["fp8" if fp8 else str(self.sampler.dtype), attention]
         self.instructions = InstructionCache(text, spec.inputs, self.sampler.text_kv)
         self.graphs: ChunkGraphs | None = None
         if compile and self.device.type == "cuda":
@@ -79,7 +79,6 @@ class ChunkExecutor:
             if sampler_video:
                 video.encode = torch.compile(video.encode, dynamic=False)  # type: ignore[method-assign]
             offered = [*_fused_paths(model, attention), SECOND_STREAM]
-            self._kernels += offered
             tolerance = FP8_TOLERANCE if fp8 else TOLERANCE
             self.graphs = ChunkGraphs(self.sampler, GraphRecorder(self.device), offered, tolerance)
 
@@ -103,10 +102,10 @@ class ChunkExecutor:
         with (
             self._exclusive_inference(),
             torch._dynamo.config.patch(recompile_limit=limit),
-            compile_cache(self.device, "act", *cache_key) as choices,
+            compile_cache(self.device, "act", *cache_key) as wins,
         ):
             self.sampler.text_kv(torch.zeros(1, inputs.text_dim))
-            self.graphs.capture(self.collate([blank]), max_batch, choices)
+            self.graphs.capture(self.collate([blank]), max_batch, wins)
         for size, graph in sorted(self.graphs.sizes.items()):
             log.info("Batches of %d run with: %s", size, ", ".join(graph.fast_paths) or "the compiled blocks alone")
 
@@ -142,5 +141,8 @@ class ChunkExecutor:
     @contextmanager
     def _exclusive_inference(self) -> Iterator[None]:
         # Inference mode spares a CPU much bookkeeping. A CUDA graph does none anyway.
-        with self._lock, torch.inference_mode(self.device.type == "cpu"), torch.no_grad():
+        on_cpu = self.device.type == "cpu"
+        # Triton launches on the thread's current GPU, wherever the tensors are.
+        on_own_gpu = nullcontext() if on_cpu else torch.cuda.device(self.device)
+        with self._lock, on_own_gpu, torch.inference_mode(on_cpu), torch.no_grad():
             yield

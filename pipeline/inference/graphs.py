@@ -35,7 +35,8 @@ class GraphRecorder:
                 work()
             graph = torch.cuda.CUDAGraph()
             # In the default mode, another thread's use of the GPU would spoil the capture.
-            with torch.cuda.graph(graph, self._pool, self._capture_stream, capture_error_mode="thread_local"):
+            capturing = torch.cuda.graph(graph, self._pool, self._capture_stream, capture_error_mode="thread_local")
+            with torch.cuda.stream(self._capture_stream), capturing:  # A failed capture would not leave its stream.
                 result = work()
 
         # The graph reads the tensors that `work` holds, so they must live as long as it does.
@@ -93,10 +94,10 @@ class ChunkGraphs:
         """The largest batch size that has a graph, or 0 before the first capture."""
         return max(self.sizes, default=0)
 
-    def capture(self, example: PolicyInputs, largest: int, choices: dict[str, list[str]]) -> None:
+    def capture(self, example: PolicyInputs, largest: int, wins: dict[str, dict[str, bool]]) -> None:
         """Captures graphs for batches of 1, 2, 4, …, `largest` samples like `example`. Earlier graphs are kept.
 
-        `choices` holds the fast paths that were chosen for each batch size, as text, and new ones are added to it.
+        `wins` holds that argument of `choose_fast_paths` for each batch size, which is given as text.
         """
         sizes = {min(1 << power, largest) for power in range(largest.bit_length() + 1)}
         # The trials need inputs on which a wrong kernel would show.
@@ -107,10 +108,8 @@ class ChunkGraphs:
             inputs = PolicyInputs(*(_random_like(tensor, size, generator) for tensor in example))
             pinned = PolicyInputs(*map(_host_buffer_like, inputs))
             context = shared_context[:, :, :size]
-            if str(size) not in choices:
-                try_paths = partial(self._try, inputs, context)
-                choices[str(size)] = choose_fast_paths(self._offered, try_paths, self._tolerance)
-            paths = choices[str(size)]
+            try_paths = partial(self._try, inputs, context)
+            paths = choose_fast_paths(self._offered, try_paths, self._tolerance, wins.setdefault(str(size), {}))
             self.sizes[size] = _CapturedGraph(self._record(inputs, context, paths), inputs, context, pinned, paths)
 
     def run(self, inputs: PolicyInputs, text_kvs: Sequence[Tensor]) -> Tensor:
@@ -124,7 +123,17 @@ class ChunkGraphs:
     def _try(self, inputs: PolicyInputs, context: Tensor, paths: list[str]) -> Trial:
         # The allocator ends a pool with its last graph, so the trial before this one must outlive the capture.
         self._last_trial = replay = self._record(inputs, context, paths)
-        return Trial((replay() - inputs.action_noise).cpu(), self._recorder.milliseconds(replay))
+
+        def movement() -> Tensor:
+            return (replay() - inputs.action_noise).cpu()
+
+        # A kernel that ran too early would read what the last replay left, so that one gets other inputs.
+        _invert(inputs)
+        replay()
+        _invert(inputs)
+        first = movement()
+        ms = self._recorder.milliseconds(replay)
+        return Trial(first, torch.equal(first, movement()), ms)
 
     def _record(self, inputs: PolicyInputs, context: Tensor, paths: list[str]) -> Callable[[], Tensor]:
         self._sampler.use_fused_layers(len(inputs.state), video=FUSED_VIDEO in paths, action=FUSED_ACTION in paths)
@@ -149,6 +158,12 @@ class ChunkGraphs:
 def _random_like(example: Tensor, size: int, generator: torch.Generator) -> Tensor:
     tensor = example.new_empty(size, *example.shape[1:], device=generator.device)
     return tensor.normal_(generator=generator) if tensor.is_floating_point() else tensor.random_(generator=generator)
+
+
+def _invert(inputs: PolicyInputs) -> None:
+    """Changes all `inputs` in place. A second call restores them."""
+    for tensor in inputs:
+        tensor.neg_() if tensor.is_floating_point() else tensor.bitwise_not_()
 
 
 def _host_buffer_like(tensor: Tensor) -> Tensor:

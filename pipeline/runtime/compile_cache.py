@@ -11,6 +11,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def compile_cache(device: torch.device, *key: Any) -> Iterator[dict[str, Any]]:
             cached = torch.compiler.load_cache_artifacts(file.read_bytes())
         if file.with_suffix(".json").exists():
             stored_choices = json.loads(file.with_suffix(".json").read_text())
-    choices = dict(stored_choices)
+    choices = deepcopy(stored_choices)
     yield choices
     if file and choices != stored_choices:
         with _warn_on_error():

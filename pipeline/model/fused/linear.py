@@ -52,6 +52,8 @@ def _linear(
     for start in range(0, SPAN, BLOCK_K):
         weights = tl.load(weight + n[:, None] * K + k[None, :] + start, eviction_policy="evict_first")
         inputs = tl.load(x + m[None, :] * K + k[:, None] + start, is_row[None, :], 0.0)
+        if not OVERLAP:  # Before Hopper, Triton 3.6 cannot convert FP8 to bf16 directly.
+            weights = weights.to(tl.float32)
         total = tl.dot(weights.to(inputs.dtype), inputs, total)
     if scales is not None:
         total *= scale[:, None]

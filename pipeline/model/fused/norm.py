@@ -64,10 +64,12 @@ def add_and_norm(
     rows = batch * groups * tokens
     out = stream.new_empty(rows, width, dtype=dtype)
     parts = 0 if update is None else len(update)
+    # A warp with no columns of its own would read another's, while that one writes them.
+    warps = min(8, triton.cdiv(triton.next_power_of_2(width), 32))
     _add_and_norm[(rows,)](
         stream, update, gate, shift, scale, out, rows,
         groups, tokens, width, parts, _group_stride(gate), _group_stride(scale),
-        num_warps=8, **launch_options(out.device),
+        num_warps=warps, **launch_options(out.device),
     )  # fmt: skip
     return out
 

@@ -23,7 +23,17 @@ with suppress(AttributeError, OSError):
 # These files go first, longest first, so that no worker is left with a long one after the others have finished.
 LONGEST = ["layouts", "slurm", "training", "study", "bench", "acting", "changed_sources", "training_extensions"]
 LONGEST += ["training_controls", "prepare", "lost_work", "robotwin", "record", "source_lerobot", "source_values"]
-LONGEST += ["source_clips", "eval", "storage_faults", "examples", "variants", "source_readers", "serve", "storage"]
+LONGEST += [
+    "source_clips",
+    "fused",
+    "eval",
+    "storage_faults",
+    "examples",
+    "variants",
+    "source_readers",
+    "serve",
+    "storage",
+]
 
 
 def pytest_collection_modifyitems(items):

@@ -34,9 +34,18 @@ class Projection(NamedTuple):
 
 @triton.jit
 def _load_heads(
-    heads, squares, weight, rope, token, part: tl.constexpr,
-    TOKENS: tl.constexpr, PARTS: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TILES: tl.constexpr,
-):  # fmt: skip
+    heads: tl.tensor,
+    squares: tl.tensor,
+    weight: tl.tensor,
+    rope: tl.tensor,
+    token: tl.tensor,
+    part: tl.constexpr,
+    TOKENS: tl.constexpr,
+    PARTS: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    TILES: tl.constexpr,
+) -> tl.tensor:
     """Returns this program's head [n, d] of one `part` of each `token` [n], finished if `squares` is given."""
     # Tokens past the end repeat the last one, and the caller masks them.
     position = tl.minimum(token, TOKENS - 1)[:, None]
@@ -53,7 +62,16 @@ def _load_heads(
 
 
 @triton.jit
-def _attend_to_block(q, k, v, is_visible, peak, mass, total, SCALE: tl.constexpr):
+def _attend_to_block(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    is_visible: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Takes one step of the online softmax. Returns the highest score so far, and the sums of weights and of values."""
     scores = tl.where(is_visible, tl.dot(q, tl.trans(k)) * SCALE, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -66,12 +84,31 @@ def _attend_to_block(q, k, v, is_visible, peak, mass, total, SCALE: tl.constexpr
 
 @triton.jit
 def _attend(
-    heads, squares, q_weight, k_weight, rope, keys, values, out,
-    key_sample_stride, key_stride, value_sample_stride, value_stride,
-    TOKENS: tl.constexpr, PARTS: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TILES: tl.constexpr,
-    FRAME: tl.constexpr, KEYS: tl.constexpr, SCALE: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_OWN: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+    heads: tl.tensor,
+    squares: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    rope: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    key_sample_stride: tl.tensor,
+    key_stride: tl.tensor,
+    value_sample_stride: tl.tensor,
+    value_stride: tl.tensor,
+    TOKENS: tl.constexpr,
+    PARTS: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    TILES: tl.constexpr,
+    FRAME: tl.constexpr,
+    KEYS: tl.constexpr,
+    SCALE: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_OWN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
     head = tl.program_id(0)
     query = tl.program_id(1) * BLOCK_Q + tl.arange(0, BLOCK_Q)
     sample = tl.program_id(2)

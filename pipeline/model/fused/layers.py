@@ -4,11 +4,13 @@ The result is that of `Block.forward` up to rounding, and tests/test_fused.py ho
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from wamkit.pipeline.model.attention import KeysValues
+from wamkit.pipeline.model.block import Block
 from wamkit.pipeline.model.experts import ActionExpert, Expert, TimeConditioning
 from wamkit.pipeline.model.fused.attention import AttentionTiling, Projection, attend_fused
 from wamkit.pipeline.model.fused.linear import LinearTiling, linear_gelu, linear_in_parts, linear_with_squares
@@ -32,7 +34,7 @@ class FusedLayers:
 
     attention_tiling = AttentionTiling(queries=64, keys=64, stages=3)
 
-    def __init__(self, blocks: nn.ModuleList) -> None:
+    def __init__(self, blocks: Sequence[Block]) -> None:
         self.blocks = blocks
         self.head_dim = blocks[0].self_attn.norm_q.head_dim
         self.is_fp8 = hasattr(blocks[0].ffn[0].weight, "qdata")
@@ -93,7 +95,7 @@ class FusedLayers:
     def _output(self, attended: Tensor, layer: nn.Linear) -> Tensor:
         return self._linear(attended, layer)[None]
 
-    def _feed_forward(self, x: Tensor, ffn: nn.Sequential) -> Tensor:
+    def _feed_forward(self, x: Tensor, ffn: Any) -> Tensor:
         up, gelu, down = ffn
         if self.is_fp8:
             return fp8_linear(fp8_linear(x, up), down, gelu_first=True)[None]
@@ -125,7 +127,7 @@ class FewRowLayers(FusedLayers):
     def _output(self, attended: Tensor, layer: nn.Linear) -> Tensor:
         return linear_in_parts(attended, layer, ATTENTION_OUT)
 
-    def _feed_forward(self, x: Tensor, ffn: nn.Sequential) -> Tensor:
+    def _feed_forward(self, x: Tensor, ffn: Any) -> Tensor:
         up, _, down = ffn
         return linear_in_parts(linear_gelu(x, up, FFN_UP), down, FFN_DOWN)
 
@@ -140,4 +142,4 @@ def fuse(expert: Expert, action_rows: int) -> FusedLayers:
     sizes = expert.sizes
     is_tiled = not any(size % TILE for size in (sizes.width, sizes.ffn, sizes.inner_dim))
     has_few_rows = isinstance(expert, ActionExpert) and action_rows <= FEW_ROWS
-    return (FewRowLayers if is_tiled and has_few_rows else FusedLayers)(expert.blocks)
+    return (FewRowLayers if is_tiled and has_few_rows else FusedLayers)(cast(list[Block], list(expert.blocks)))

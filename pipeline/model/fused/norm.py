@@ -13,10 +13,21 @@ EPS = tl.constexpr(block.EPS)
 
 @triton.jit
 def _add_and_norm(
-    stream, update, gate, shift, scale, out, rows,
-    G: tl.constexpr, N: tl.constexpr, D: tl.constexpr, PARTS: tl.constexpr,
-    GATE_STRIDE: tl.constexpr, NORM_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+    stream: tl.tensor,
+    update: tl.tensor,
+    gate: tl.tensor,
+    shift: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    G: tl.constexpr,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    PARTS: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    NORM_STRIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
     row = tl.program_id(0)
     group = row // N % G
     column = tl.arange(0, triton.next_power_of_2(D))
@@ -79,7 +90,9 @@ def _group_stride(vectors: Tensor | None) -> int:
 
 
 @triton.jit
-def finish_heads(x, mean_square, weight, rope, position, TOKENS: tl.constexpr):
+def finish_heads(
+    x: tl.tensor, mean_square: tl.tensor, weight: tl.tensor, rope: tl.tensor, position: tl.tensor, TOKENS: tl.constexpr
+) -> tl.tensor:
     """Returns float32 heads `x` [n, d] after `QKNorm`, and after `apply_rope` at `position` unless `rope` is None."""
     size: tl.constexpr = x.shape[1]
     x *= weight.to(tl.float32)
@@ -94,9 +107,16 @@ def finish_heads(x, mean_square, weight, rope, position, TOKENS: tl.constexpr):
 
 @triton.jit
 def _norm_heads(
-    projected, q_weight, k_weight, rope,
-    TOKENS: tl.constexpr, PARTS: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+    projected: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    rope: tl.tensor,
+    TOKENS: tl.constexpr,
+    PARTS: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
     row = tl.program_id(0)
     part = tl.program_id(1)
     head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]

@@ -20,7 +20,7 @@ def launch_options(device: torch.device) -> dict[str, Any]:
 
 
 @triton.jit
-def prefetch(pointers, mask, VALUES: tl.constexpr):
+def prefetch(pointers: tl.tensor, mask: tl.tensor, VALUES: tl.constexpr) -> None:
     """Asks the L2 cache for `VALUES` values from each of `pointers` under `mask`. It is safe on any data."""
     size: tl.constexpr = VALUES * pointers.dtype.element_ty.primitive_bitwidth // 8
     tl.inline_asm_elementwise(
@@ -34,7 +34,7 @@ def prefetch(pointers, mask, VALUES: tl.constexpr):
 
 
 @triton.jit
-def wait_for_inputs(OVERLAP: tl.constexpr):
+def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
     """Lets the next kernel start, and waits until the one before this has ended."""
     if OVERLAP:
         gdc_launch_dependents()

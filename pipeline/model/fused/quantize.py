@@ -15,7 +15,9 @@ FP8_MAX = tl.constexpr(torch.finfo(FP8).max)
 
 
 @triton.jit
-def _quantize_rows(x, out, scales, K: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr):
+def _quantize_rows(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, K: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
     row = tl.program_id(0)
     column = tl.arange(0, triton.next_power_of_2(K))
     wait_for_inputs(OVERLAP)

@@ -8,6 +8,8 @@ import pytest
 from servers import run_s3
 from support import DATA, unavailable
 
+from wamkit.configs.system.processes import exit_quickly
+
 # No library may call out from a test.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"}
@@ -43,6 +45,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Each full collection would otherwise go through all that the test files have imported.
+    exit_quickly()
 
 
 @pytest.fixture(scope="session")

@@ -47,7 +47,14 @@ def _run_child(parent: int, target: Callable[..., object], args: tuple[Any, ...]
 
 def exit_quickly() -> None:
     """Has this process skip its last garbage collection, which takes over half a second once torch is loaded."""
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    if "triton" in sys.modules:  # Its bindings would print a page about each object that was not collected.
+        gc.unfreeze()
+    else:
+        gc.freeze()
 
 
 def exit_with_parent(pid: int) -> None:

@@ -7,7 +7,7 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.prepare import PrepareSettings
 from wamkit.data_prep.sources import find_sources
 from wamkit.data_prep.sources.targets import check_thinning
-from wamkit.pipeline.inference.replay import ReplayPolicy, replay
+from wamkit.pipeline.inference.replay import RecordedEpisode, ReplayPolicy, replay
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +74,7 @@ def test_replay_follows_a_thinned_model_with_a_short_chunk(demos, settings):
         np.testing.assert_allclose(images["front"].mean((0, 1)), colour(0, frame), atol=8)
         return np.array([[0, min(frame + 3 * step + 2, 39)] for step in range(4)])
 
-    result = replay(ReplayPolicy(act, ["front"], 10, 2, 1, 4), str(demos), settings, 0, None)
+    actor = ReplayPolicy(act, ["front"], 10, 2, 1, 4)
+    result = replay(actor, RecordedEpisode(actor, str(demos), settings, 0), None)
     assert result.replan == 4 and len(result.recorded) == 14
     np.testing.assert_array_equal(result.predicted, result.recorded)

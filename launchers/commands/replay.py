@@ -1,7 +1,8 @@
-"""`wam replay MODEL SOURCE --out PLOT.png`."""
+"""`wam replay MODEL SOURCE --out PLOT.png --video FUTURE.mp4`."""
 
 import argparse
 import json
+from typing import Any
 
 from wamkit.launchers.commands.arguments import add_loading, add_settings, settings_of
 
@@ -13,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("source", metavar="SOURCE", help="recorded demos, read as `wam prepare` reads them")
     add_settings(parser)
-    parser.add_argument("--out", required=True, metavar="FILE.png", help="the plot")
+    parser.add_argument("--out", metavar="FILE.png", help="a plot of the recorded and the predicted actions")
+    parser.add_argument("--video", metavar="FILE.mp4|gif", help="a video of the real future beside the imagined one")
     parser.add_argument("--episode", type=int, metavar="N", help="(default: the first)")
     parser.add_argument(
         "--replan", type=int, metavar="N", help="steps used of each chunk (default: 10, or all of a shorter one)"
@@ -29,13 +31,21 @@ def run(args: argparse.Namespace) -> None:
     from wamkit.launchers.workflows.replaying import replay_episode
 
     model = ModelSource(args.model, given_options(vars(args)))
-    result = replay_episode(model, args.source, args.out, settings.prepare, args.episode, args.replan)
+    result, future = replay_episode(
+        model, args.source, settings.prepare, number=args.episode, replan=args.replan, out=args.out, video=args.video
+    )
     if args.json:
-        print(json.dumps({"episode": result.title, "action_names": result.names, "actions": result.errors()}, indent=1))
+        report: dict[str, Any] = {"episode": result.title, "action_names": result.names, "actions": result.errors()}
+        if future:
+            report["future"] = future.errors()
+        print(json.dumps(report, indent=1))
         return
     print(f"{result.title}\naction    rms error    max error  recorded std")
     for joint, errors in enumerate(result.errors()):
         figures = "".join(f"{value:13.4f}" for value in errors.values())
         name = f"  {result.names[joint]}" if result.names else ""
         print(f"{joint:6d}{figures}{name}")
-    print(f"Plot: {args.out}")
+    if future:
+        print(f"{future.summary}\nVideo: {args.video}")
+    if args.out:
+        print(f"Plot: {args.out}")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import av
 import numpy as np
+from PIL import Image
 
 from wamkit.configs.system import storage
 from wamkit.pipeline.evaluation.simulator import Episode
@@ -40,3 +41,10 @@ def write_video(url: str, frames: Sequence[np.ndarray]) -> None:
         for frame in frames:
             video.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         video.mux(stream.encode())
+
+
+def write_gif(url: str, frames: Sequence[np.ndarray]) -> None:
+    """Writes RGB `frames` to `url` as a GIF that loops. Unlike an MP4 file, that plays in a README."""
+    first, *others = map(Image.fromarray, frames)
+    with storage.writing(url) as path:
+        first.save(path, "GIF", save_all=True, append_images=others, duration=1000 // FPS, loop=0)

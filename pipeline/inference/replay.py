@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,6 +19,8 @@ from wamkit.data_prep.sources.base import FrameRequest, SourceEpisode, SourceRea
 from wamkit.data_prep.sources.targets import check_thinning
 
 log = logging.getLogger(__name__)
+
+ActArguments = tuple[dict[str, np.ndarray], np.ndarray | None, str, int]  # images, state, instruction and seed
 
 
 class ReplayPolicy(NamedTuple):
@@ -53,47 +55,75 @@ class Replay(NamedTuple):
         ]
 
 
-def replay(
-    policy: ReplayPolicy, source: str, settings: PrepareSettings, number: int | None, replan: int | None
-) -> Replay:
-    """Shows a policy the frames and states of a recorded episode, and collects its actions.
+class RecordedEpisode:
+    """One episode of recorded demos, as a policy would have seen it.
 
     Args:
-        policy: The policy to check.
+        policy: The policy that it is shown to.
         source: Recorded demos, which are read as `wam prepare` reads them.
         settings: How to read them.
         number: The episode's number. None means the first episode.
-        replan: The number of steps that are used of each chunk, before the policy sees another frame. None means
-            10, or the whole of a shorter chunk.
+
+    Attributes:
+        title: The episode's name and its first instruction.
+        length: The number of its frames.
+        actions: The recorded actions [frames, A].
+        action_names: The names of the action values, if they have names.
 
     Raises:
         UserError: The episode is missing or broken, or is not of the robot that the model was trained on.
     """
+
+    def __init__(self, policy: ReplayPolicy, source: str, settings: PrepareSettings, number: int | None) -> None:
+        reader = _open_source(policy, source, settings)
+        cameras = reader.choose_cameras() if reader.settings.cameras else list(map(reader.find_camera, policy.cameras))
+        if len(cameras) != len(policy.cameras):
+            raise UserError(f"prepare.cameras should name a camera for each of {format_list(policy.cameras)}")
+        episodes = reader.checked_episodes(cameras, policy.fps)
+        check_thinning(reader, episodes)
+        self._policy = policy
+        self._reader = reader
+        self._cameras = cameras
+        self._episode = _choose_episode(episodes, number, source)
+        self._rows = reader.checked_rows(self._episode)
+        assert self._rows.actions is not None
+        self.title = f"{self._episode.name}: {self._rows.instructions[0] or 'no instruction'}"
+        self.length = self._episode.length
+        self.actions = self._rows.actions
+        self.action_names = policy.action_names or reader.names("action")
+
+    def observations(self, steps: Sequence[int], activity: str) -> Iterator[ActArguments]:
+        """Yields the observation at each of the ascending `steps`. `activity` labels the progress bar."""
+        policy = self._policy
+        rows = self._rows
+        request = FrameRequest(self._episode, list(steps), policy.fps)
+        channels = slice(2, None, -1) if self._reader.settings.swap_red_blue else slice(3)
+        with ExitStack() as stack:
+            streams = [
+                stack.enter_context(closing(self._reader.checked_frames(name, request))) for name in self._cameras
+            ]
+            for step, *frames in zip(tqdm(steps, activity, delay=2, disable=None), *streams, strict=True):
+                state = rows.states[step] if policy.state_dim and rows.states is not None else None
+                images = {camera: frame[..., channels] for camera, frame in zip(policy.cameras, frames, strict=True)}
+                yield images, state, rows.instructions[step], step
+
+
+def replay(policy: ReplayPolicy, episode: RecordedEpisode, replan: int | None) -> Replay:
+    """Shows a policy the frames and states of a recorded episode, and collects its actions.
+
+    Args:
+        policy: The policy to check.
+        episode: What it is shown.
+        replan: The number of steps that are used of each chunk, before the policy sees another frame. None means
+            10, or the whole of a shorter chunk.
+    """
     replan = min(DEFAULT_REPLAN, policy.action_horizon) if replan is None else replan
     if not 1 <= replan <= policy.action_horizon:
         raise UserError(f"--replan should be from 1 to {policy.action_horizon}")
-    reader = _open_source(policy, source, settings)
-    cameras = reader.choose_cameras() if reader.settings.cameras else list(map(reader.find_camera, policy.cameras))
-    if len(cameras) != len(policy.cameras):
-        raise UserError(f"prepare.cameras should name a camera for each of {format_list(policy.cameras)}")
-    episodes = reader.checked_episodes(cameras, policy.fps)
-    check_thinning(reader, episodes)
-    episode = _choose_episode(episodes, number, source)
-    rows = reader.checked_rows(episode)
-    assert rows.actions is not None
-    steps = range(0, episode.length, replan)
-    request = FrameRequest(episode, list(steps), policy.fps)
-    channels = slice(2, None, -1) if reader.settings.swap_red_blue else slice(3)
-    chunks = []
-    with ExitStack() as stack:
-        streams = [stack.enter_context(closing(reader.checked_frames(name, request))) for name in cameras]
-        for step, *frames in zip(tqdm(steps, "replaying", delay=2, disable=None), *streams, strict=True):
-            state = rows.states[step] if policy.state_dim and rows.states is not None else None
-            images = {camera: frame[..., channels] for camera, frame in zip(policy.cameras, frames, strict=True)}
-            chunks.append(policy.act(images, state, rows.instructions[step], step)[:replan])
-    title = f"{episode.name}: {rows.instructions[0] or 'no instruction'}"
-    names = policy.action_names or reader.names("action")
-    return Replay(title, policy.fps, replan, rows.actions, np.concatenate(chunks)[: episode.length], names)
+    observations = episode.observations(range(0, episode.length, replan), "replaying")
+    chunks = [policy.act(*observation)[:replan] for observation in observations]
+    predicted = np.concatenate(chunks)[: episode.length]
+    return Replay(episode.title, policy.fps, replan, episode.actions, predicted, episode.action_names)
 
 
 def _open_source(policy: ReplayPolicy, source: str, settings: PrepareSettings) -> SourceReader:

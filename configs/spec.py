@@ -12,6 +12,7 @@ LATENT_CHANNELS = 48
 SPACE_FACTOR = 16  # pixels to a latent cell, along each side
 TIME_FACTOR = 4  # video frames to a latent frame, after the first
 PATCH = 2  # latent cells to a token, along each side
+TOKEN_SIZE = LATENT_CHANNELS * PATCH * PATCH  # latent values in a video token
 # An action or state value with a smaller range counts as constant. Stretching it would make sensor noise a signal.
 MIN_RANGE = 1e-4
 # The fields of `Inputs` that all robots of a run share. Each has the name of its `prepare` setting.

@@ -214,6 +214,12 @@ def test_sources_that_were_not_named_are_not_trained_on(tmp_path, small_shards, 
     assert "also holds colours_v30" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("width", "warns"), [(191, True), (192, False)])
+def test_a_width_below_a_video_token_is_pointed_out(tmp_path, small_run, capsys, width, warns):
+    assert main(["train", *small_run, f"model.width={width}", "train.steps=1", f"run.dir={tmp_path}"]) == 0
+    assert (f"model.width={width} is below the 192 values of a video token" in capsys.readouterr().err) == warns
+
+
 def cluster_file(folder, **values):
     (folder / "cluster.yaml").write_text(json.dumps({"gpus": 0, "jobs_dir": str(folder / "jobs")} | values))
     return folder / "cluster.yaml"

@@ -17,6 +17,7 @@ from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import CorruptFile, UserError
 from wamkit.configs.load import validate
 from wamkit.configs.settings import Settings
+from wamkit.configs.spec import TOKEN_SIZE
 from wamkit.data_prep.shards.summary import training_warnings
 from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.data.sets import open_sets
@@ -139,6 +140,11 @@ def _log_plan(
     )
     if settings.train.precision == "fp8" and ranks.device.type == "cpu":
         log.warning("A CPU only emulates FP8: it shows the rounding, and is slower than bf16.")
+    if settings.model.width < TOKEN_SIZE:
+        log.warning(
+            f"model.width={settings.model.width} is below the {TOKEN_SIZE} values of a video token, so the model "
+            "cannot remove all of the noise, and will not imagine a clean future. Use 256 or more for that."
+        )
 
 
 def _fall_back(settings: Settings, session: Session, damage: str) -> Session:

@@ -94,6 +94,11 @@ class Study(Frozen):
     record: Recording | None = Field(
         default=None, description="The Meta-World demos to record when the command is given no data."
     )
+    video_stage: dict[str, Any] | None = Field(
+        default=None,
+        description="If it is given, one model is first trained on the data's video alone, and every run starts from "
+        "it. It holds that training's own settings, on top of `settings`, as in `{train.steps: 2500}`.",
+    )
     paradigms: Annotated[CommaList[ParadigmName], Field(min_length=1)] = Field(
         default=("latent", "explicit", "simple"),
         description="The paradigms to compare. Each is trained on each split with each seed.",
@@ -174,8 +179,8 @@ def _refuse_code(study: Study, url: str, overrides: Sequence[str]) -> None:
     shared = [*read_layers(study.config, download=url), Layer(dotted(study.settings), download=url)]
     typed = Layer(parse_overrides(overrides))
     refuse_downloaded_code([*shared, typed])
-    for split in study.splits.values():
-        refuse_downloaded_code([Layer(dotted(split), download=url), typed])
+    for settings in [*study.splits.values(), study.video_stage or {}]:
+        refuse_downloaded_code([Layer(dotted(settings), download=url), typed])
     eval_options = [options for column in study.columns.values() for options in column.values()]
     if any(":" in str(options.get("benchmark")) for options in [study.eval, *eval_options]):
         raise UserError(

@@ -130,6 +130,7 @@ def test_a_downloaded_file_may_name_what_is_installed(tmp_path, web):
     [
         {"settings": {"train": {"objective": "lab:Loss"}}},
         {"splits": {"full": {"train.callbacks": ["lab:Log"]}}},
+        {"video_stage": {"train.objective": "lab:Loss"}},
         {"config": "code.yaml"},
         {"eval": {"benchmark": "lab:Bench"}},
         {"columns": {"clean": {"full": {"benchmark": "lab:Bench"}}}},

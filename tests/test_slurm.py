@@ -244,13 +244,14 @@ def test_an_evaluation_runs_as_an_array_and_is_gathered(tmp_path, s3_server, osm
 def test_a_study_prepares_once_and_is_reported_though_a_run_fails(tmp_path, s3, osmesa):
     splits = {"full": None, "wild": {"train.lr": 1e30, "train.steps": 9}}
     columns = {name: {name: {"jobs": 1}} for name in splits}
-    words = ["study", small_study(tmp_path, splits=splits, columns=columns), f"--out={s3}"]
+    words = ["study", small_study(tmp_path, splits=splits, columns=columns, video_stage={}), f"--out={s3}"]
     words.append(cluster_file(tmp_path, nodes=1, prepare_jobs=1))
     jobs = queue(*words)
     assert "still queued" in wam(*words, status=1).stderr
     assert wait_until_ended(*jobs["report"]) == "COMPLETED"
     scores = storage.read_json(f"{s3}/scores.json")
     assert scores["paradigms"]["scores"]["simple"]["full"]["episodes"] == 2
+    assert store.read_run(f"{s3}/runs/full/simple/seed-0").settings["model"]["init"] == f"{s3}/video-stage/model"
     assert scores["unfinished"] == ["runs/wild/simple/seed-0/eval/wild"]
     again = re.findall(r"--job-name=wam-(\w+)", wam(*words, "--dry-run").stdout)
     assert again == ["train", "export", "eval", "gather", "report"]

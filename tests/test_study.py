@@ -78,6 +78,11 @@ def test_a_setting_on_the_command_line_holds_for_every_split():
         ({}, ["eval.trials=3"], "belongs in the study file"),
         ({}, ["--only=report"], "holds no study"),
         ({}, ["model.paradigm=latent"], "a study sets model.paradigm"),
+        ({"video_stage": {"train.step": 1}}, [], "did you mean train.steps"),
+        ({"video_stage": {"run.seed": 1}}, [], "a study sets run.seed for its video stage"),
+        ({"video_stage": {"train": {"action_draws": 2}}}, [], "has no actions, so train.action_draws"),
+        ({"video_stage": {"model.width": 48}}, [], "move it from video_stage"),
+        ({"video_stage": {}, "splits": {"full": {"model.init": "a"}}}, [], "move model.init from splits.full"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_written(tmp_path, capsys, change, words, message):

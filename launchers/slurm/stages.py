@@ -61,15 +61,22 @@ def add_prepare(chain: Chain, sources: Sequence[str], out: str) -> Inputs | None
     return plans[0].inputs
 
 
-def add_train(chain: Chain, coming_inputs: Inputs | None = None) -> None:
-    """Adds the training job. `coming_inputs` describes the shards, if an earlier job has yet to write them."""
+def add_train(chain: Chain, coming_inputs: Inputs | None = None, is_init_coming: bool = False) -> None:
+    """Adds the training job.
+
+    Args:
+        chain: The chain, with the run's settings.
+        coming_inputs: Describes the shards, if an earlier job has yet to write them.
+        is_init_coming: Whether an earlier job has yet to write `model.init`, so that it cannot be checked now.
+    """
     cluster = chain.cluster
     settings = chain.settings
     processes = cluster.processes(settings.launch)
     plan_batches(settings, cluster.nodes * processes)
     check_extensions(settings)
     RunLock(run_dir_of(settings)).refuse_if_held()
-    if spec := _spec_of_new_run(settings, coming_inputs):
+    spec = _spec_of_new_run(settings, coming_inputs)
+    if spec and not is_init_coming:
         open_initial_weights(settings.model.init, spec, settings.run.seed, cluster.offline)
     if cluster.gpus and settings.prepare.encoders == TINY:
         log.warning("This queues the tiny model on %d GPUs; --config names another.", cluster.nodes * cluster.gpus)

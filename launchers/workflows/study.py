@@ -26,6 +26,7 @@ from wamkit.pipeline.study.folder import StudyFolder, plan_as_begun
 from wamkit.pipeline.study.plan import PLAN, StudyPlan, plan_study, read_plan, shared_settings
 from wamkit.pipeline.study.report import write_report
 from wamkit.pipeline.study.timing import time_models
+from wamkit.pipeline.study.video_stage import VIDEO_STAGE, warn_of_seen_video
 from wamkit.pipeline.training.extensions import check_extensions
 
 log = logging.getLogger(__name__)
@@ -100,8 +101,11 @@ def _do_work(folder: StudyFolder, data: list[str], options: StudyOptions) -> Non
     folder.check_settings(shards)
     refuse_if_queued(folder)
     if work.trains:
-        for run in folder.runs:
+        for run in folder.all_runs:
             check_extensions(folder.settings(run, shards))
+    if work.trains and folder.has_video_stage:
+        splits = {cells[0].split: folder.plan.settings(cells[0], folder.url, shards) for cells in folder.runs.values()}
+        warn_of_seen_video(folder.settings(VIDEO_STAGE, shards), splits)
     if work.evaluates:
         check_evaluations(folder)
     sources = _sources_to_prepare(work, data, shared, options.dry_run)
@@ -119,6 +123,9 @@ def _do_work(folder: StudyFolder, data: list[str], options: StudyOptions) -> Non
     if work.evaluates and work.trains and any(map(folder.is_untrained, folder.runs)):
         check_actions(folder, ShardSet(shards).manifest.inputs.action_dim)
         _require(run_isolated(partial(open_simulators, folder)), "opening a simulator")
+    if work.trains and folder.needs_video_model():
+        log.info("\n== %s", VIDEO_STAGE)
+        _require(run_command(["run"], folder.settings(VIDEO_STAGE, shards)), "the video stage")
     run_processes(partial(run_share, work), options.parallel)
 
 
@@ -144,7 +151,7 @@ def _check_ready_shards(work: StudyWork) -> None:
     study = folder.plan.study
     chosen = dotted(study.settings) | parse_overrides(folder.plan.overrides)
     check_prepare_settings(folder.settings(next(iter(folder.runs)), work.shards), chosen)
-    log.info("%s: %d runs, on %s", study.title, len(folder.runs), work.shards)
+    log.info("%s: %d runs, on %s", study.title, len(folder.all_runs), work.shards)
     folder.check_data(work.shards)
 
 

@@ -21,6 +21,7 @@ from wamkit.launchers.workflows.arguments import as_words
 from wamkit.launchers.workflows.study_checks import check_actions
 from wamkit.pipeline.study.folder import StudyFolder
 from wamkit.pipeline.study.plan import Cell
+from wamkit.pipeline.study.video_stage import VIDEO_STAGE
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +75,9 @@ def run_share(work: StudyWork, index: int, count: int) -> None:
 
 
 def queue_study(work: StudyWork, cluster_file: str, shared: Settings, sources: Sequence[str], dry_run: bool) -> None:
-    """Queues a chain that prepares `sources`, then a chain for each run, and then the report, whatever became of them.
+    """Queues a chain that prepares `sources`, one for the video stage, one for each run, and then the report.
 
+    The runs wait for the first two to succeed, and the report is written whatever became of them.
     With `dry_run`, it prints the job scripts instead.
     """
     folder = work.folder
@@ -86,25 +88,34 @@ def queue_study(work: StudyWork, cluster_file: str, shared: Settings, sources: S
         check_actions(folder, inputs.action_dim)
         # Training does not need the encoders, so nothing else would find them missing before its end.
         fetch_encoders(folder.plan.loading().get("encoders", inputs.encoders.name), first.cluster.offline)
-    chains = [_run_chain(work, run, cluster_file, coming_inputs) for run in folder.runs]
+    leading = [first]
+    trains_video = work.trains and folder.needs_video_model()
+    if trains_video:
+        video = stages.new_chain(cluster_file, folder.settings(VIDEO_STAGE, work.shards))
+        stages.add_train(video, coming_inputs)
+        stages.add_export(video, folder.at(VIDEO_STAGE), folder.model(VIDEO_STAGE))
+        leading.append(video)
+    chains = [_run_chain(work, run, cluster_file, coming_inputs, trains_video) for run in folder.runs]
     chains = [chain for chain in chains if chain.stages]
     last = stages.new_chain(cluster_file, shared)
     report = ["study", f"--out={folder.url}", "--only=timing,report"]
     last.stages.append(Stage("report", [report], gpus=min(last.cluster.gpus, 1)))
 
-    warn_of_expiring_keys([first, *chains, last])
+    warn_of_expiring_keys([*leading, *chains, last])
     if dry_run:
-        print("\n".join(chain.script() for chain in [first, *chains, last]))
+        print("\n".join(chain.script() for chain in [*leading, *chains, last]))
         return
-    _submit_all_or_none(first, chains, last, folder.at(JOBS))
-    print(f"Queued {len(chains)} runs. The report will be {folder.at('report.html')}")
+    _submit_all_or_none(leading, chains, last, folder.at(JOBS))
+    print(f"Queued {len(chains) + trains_video} runs. The report will be {folder.at('report.html')}")
 
 
-def _run_chain(work: StudyWork, run: str, cluster_file: str, coming_inputs: Inputs | None) -> Chain:
+def _run_chain(
+    work: StudyWork, run: str, cluster_file: str, coming_inputs: Inputs | None, is_init_coming: bool
+) -> Chain:
     folder = work.folder
     chain = stages.new_chain(cluster_file, folder.settings(run, work.shards))
     if work.trains and folder.is_untrained(run):
-        stages.add_train(chain, coming_inputs)
+        stages.add_train(chain, coming_inputs, is_init_coming)
         stages.add_export(chain, folder.at(run), folder.model(run))
     will_have_model = chain.stages or folder.has_model(run)
     if will_have_model and (evaluations := work.evaluations(run)):
@@ -112,14 +123,18 @@ def _run_chain(work: StudyWork, run: str, cluster_file: str, coming_inputs: Inpu
     return chain
 
 
-def _submit_all_or_none(first: Chain, chains: list[Chain], last: Chain, record: str) -> None:
-    everything = [first, *chains, last]
+def _submit_all_or_none(leading: list[Chain], chains: list[Chain], last: Chain, record: str) -> None:
+    """The `leading` chains run one after another, and then all `chains` side by side."""
+    everything = [*leading, *chains, last]
     try:
-        if first.stages:
-            print(first.submit())
+        dependency = None
+        for chain in leading:
+            if chain.stages:
+                print(chain.submit(dependency))
+                dependency = f"afterok:{chain.jobs[-1]}"
         for chain in chains:
-            print(chain.submit(f"afterok:{first.jobs[-1]}" if first.jobs else None))
-        ends = [chain.jobs[-1] for chain in (first, *chains) if chain.jobs]
+            print(chain.submit(dependency))
+        ends = [chain.jobs[-1] for chain in (*leading, *chains) if chain.jobs]
         print(last.submit(":".join(["afterany", *ends]) if ends else None))
         storage.write_manifest(record, "jobs", 1, {"jobs": [job for chain in everything for job in chain.jobs]})
     except BaseException:

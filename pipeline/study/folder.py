@@ -15,16 +15,25 @@ from wamkit.configs.system import storage
 from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.evaluation.results import read_results
 from wamkit.pipeline.study.plan import PLAN, Cell, StudyPlan, plan_study, read_plan, shapes_result, write_plan
+from wamkit.pipeline.study.video_stage import VIDEO_MODEL, VIDEO_STAGE
 from wamkit.pipeline.training.resume import changed_settings, with_defaults
 
 
 class StudyFolder:
-    """The study `plan` in the folder at `url`. A run is named by its relative folder, which is a key of `runs`."""
+    """The study `plan` in the folder at `url`. A run is named by its relative folder.
+
+    Attributes:
+        runs: The evaluations of each run that is scored.
+        has_video_stage: Whether those runs start from the run `VIDEO_STAGE`.
+        all_runs: The video stage, if there is one, and then the keys of `runs`.
+    """
 
     def __init__(self, url: str, plan: StudyPlan) -> None:
         self.url = url
         self.plan = plan
         self.runs = plan.runs()
+        self.has_video_stage = plan.study.video_stage is not None
+        self.all_runs = [VIDEO_STAGE, *self.runs] if self.has_video_stage else list(self.runs)
         self._results: dict[Cell, dict[str, Any] | None] = {}
 
     def at(self, *parts: str) -> str:
@@ -37,7 +46,24 @@ class StudyFolder:
 
     def settings(self, run: str, shards: str) -> Settings:
         """Returns the training settings of `run`, on the data at `shards`."""
-        return self.plan.settings(self.runs[run][0], self.url, shards)
+        if run == VIDEO_STAGE:
+            return self.plan.video_settings(self.url, shards)
+        settings = self.plan.settings(self.runs[run][0], self.url, shards)
+        if self.has_video_stage and store.committed_steps(self.at(run)) and self._began_from_video(run):
+            # The study's folder may have moved since, and a run must go on with the `model.init` that it began with.
+            return settings.replace({"model.init": store.read_run(self.at(run)).settings["model"]["init"]})
+        return settings
+
+    def changes(self, run: str, shards: str) -> dict[str, str]:
+        """Returns a line for each setting that shapes the result of `run`, and is no longer what it began with."""
+        now = self.settings(run, shards).model_dump(mode="json")
+        changes = changed_settings(store.read_run(self.at(run)).settings, now)
+        if self.has_video_stage and run != VIDEO_STAGE and self._began_from_video(run):
+            changes.pop("model.init", None)
+        return {key: line for key, line in changes.items() if shapes_result(key)}
+
+    def _began_from_video(self, run: str) -> bool:
+        return str(store.read_run(self.at(run)).settings["model"]["init"]).endswith(f"/{VIDEO_MODEL}")
 
     def has_model(self, run: str) -> bool:
         """Returns whether `run` has been exported."""
@@ -83,13 +109,19 @@ class StudyFolder:
         """Returns whether `run` still needs a model. One with all its scores does not, so its model may be deleted."""
         return not self.has_model(run) and bool(self.unscored(run))
 
+    def needs_video_model(self) -> bool:
+        """Returns whether the video stage has no model, though an untrained run is to start from it."""
+        return self.has_video_stage and not self.has_model(VIDEO_STAGE) and any(map(self.is_untrained, self.runs))
+
     def started(self) -> list[str]:
-        """Returns the runs that have a checkpoint, a model or an evaluation."""
-        return [
-            run
-            for run in self.runs
-            if store.committed_steps(self.at(run)) or self.has_model(run) or storage.exists(self.at(run, "eval"))
-        ]
+        """Returns the runs that have a checkpoint, a model or an evaluation, and a video stage that they began from."""
+        runs = [run for run in self.runs if self._has_weights(run) or storage.exists(self.at(run, "eval"))]
+        if self.has_video_stage and (self._has_weights(VIDEO_STAGE) or any(map(self._began_from_video, runs))):
+            return [VIDEO_STAGE, *runs]
+        return runs
+
+    def _has_weights(self, run: str) -> bool:
+        return bool(store.committed_steps(self.at(run))) or self.has_model(run)
 
     def check_settings(self, shards: str) -> None:
         """Raises a `UserError` if the folder holds anything that was made with other settings than the plan's."""
@@ -109,21 +141,32 @@ class StudyFolder:
                         f"{self.at(cell.folder)} was played with {key} {results[key]}; "
                         f"restore that, give the column a new name, or {remedy}"
                     )
-        settings = {run: self.settings(run, shards) for run in self.runs}
-        for run in self.started():
-            changes = changed_settings(store.read_run(self.at(run)).settings, settings[run].model_dump(mode="json"))
-            if refused := [line for key, line in changes.items() if shapes_result(key)]:
+        for run in self.all_runs:
+            self.settings(run, shards)  # This refuses an unknown key or an impossible value.
+        started = self.started()
+        if VIDEO_STAGE in started:
+            self._require_video_stage()
+        for run in started:
+            if changes := self.changes(run, shards):
                 heading = f"{self.at(run)} began with other settings; restore them, give a new --out, or {remedy}:"
-                raise UserError("\n".join([heading, *refused]))
+                raise UserError("\n".join([heading, *changes.values()]))
+
+    def _require_video_stage(self) -> None:
+        """Training the stage again might give other weights than earlier runs began from, so it must still be there."""
+        is_recorded = storage.exists(self.at(VIDEO_STAGE, store.RUN))
+        if not is_recorded or (self.needs_video_model() and not self._has_weights(VIDEO_STAGE)):
+            raise UserError(
+                f"runs of this study began from {self.at(VIDEO_STAGE)}, which is gone; restore it, or give a new --out"
+            )
 
     def check_data(self, shards: str) -> None:
         """Raises a `UserError` unless every split can be made from `shards`, and is the one that its runs began on."""
         started = self.started()
         fingerprints = {}
-        for run, cells in self.runs.items():
+        for run in self.all_runs:
             settings = self.settings(run, shards)
             stored = store.read_run(self.at(run)).data_fingerprint if run in started else None
-            split = (cells[0].split, settings.run.seed, stored)
+            split = (settings.data.model_dump_json(), settings.run.seed, stored)
             if split not in fingerprints:
                 fingerprints[split] = TrainingData(settings.data, settings.run.seed, fingerprint=stored).fingerprint
             if stored not in (None, fingerprints[split]):
@@ -153,10 +196,8 @@ def plan_as_begun(url: str, overrides: Sequence[str]) -> StudyPlan:
     folder = StudyFolder(url, stored)
     kept: dict[str, Any] = {}
     for run in folder.started():
-        run_settings = store.read_run(folder.at(run)).settings
-        values = dotted(with_defaults(run_settings))
-        changes = changed_settings(run_settings, folder.settings(run, "shards").model_dump(mode="json"))
-        kept |= {key: values[key] for key in changes if shapes_result(key)}
+        values = dotted(with_defaults(store.read_run(folder.at(run)).settings))
+        kept |= {key: values[key] for key in folder.changes(run, "shards")}
     study = stored.study
     if kept:  # The published figures belong to the preset, so they are dropped.
         study = study.model_copy(update={"settings": dotted(study.settings) | kept, "paper": {}})

@@ -13,6 +13,7 @@ from wamkit.configs.study import Study
 from wamkit.configs.system import storage
 from wamkit.configs.system.hub import is_folder
 from wamkit.data_prep.encoders import TINY
+from wamkit.pipeline.study.video_stage import VIDEO_MODEL, VIDEO_STAGE, check_stage, stage_settings
 from wamkit.pipeline.training.resume import EXECUTION_KEYS, defines_run
 
 VERSION = 2
@@ -135,7 +136,14 @@ class StudyPlan(Frozen):
         """Returns the training settings of `cell`, in a study whose folder is `out` and whose data is `shards`."""
         model = next(row.settings for row in self.rows if row.model == cell.model)
         own = model | {"run.dir": storage.join(out, cell.run), "run.seed": cell.seed, "data.shards": shards}
+        if self.study.video_stage is not None:
+            own["model.init"] = storage.join(out, VIDEO_MODEL)
         return shared_settings(self.study, self.overrides, self.study.splits[cell.split], own)
+
+    def video_settings(self, out: str, shards: str) -> Settings:
+        """Returns the training settings of the video stage. The arguments are those of `settings`."""
+        own = stage_settings(self.study, storage.join(out, VIDEO_STAGE), shards)
+        return shared_settings(self.study, self.overrides, self.study.video_stage, own)
 
 
 def shared_settings(
@@ -157,6 +165,8 @@ def plan_study(study: Study, overrides: Sequence[str]) -> StudyPlan:
         UserError: A setting is in the wrong place or would blur the comparison, or there are too many runs.
     """
     _check_settings(study, parse_overrides(overrides))
+    if study.video_stage is not None:
+        check_stage(study)
     model = shared_settings(study, overrides).model
     if (model.p, model.video_steps, model.future) != (None, None, "noise"):
         raise UserError(f"{study.config} sets model.p, video_steps or future, and so would blur the paradigms")

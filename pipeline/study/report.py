@@ -58,6 +58,7 @@ def write_report(folder: StudyFolder) -> str:
         study=plan.study,
         paper=plan.paper,
         settings=_shareable(dotted(plan.study.settings) | parse_overrides(plan.overrides)),
+        video_stage=_shareable(dotted(plan.study.video_stage or {})),
         titles=TITLES,
         sections=sections,
         ms=ms,

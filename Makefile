@@ -25,6 +25,9 @@ $(if $(strip $(MISTAKEN)),$(error make does not take $(strip $(MISTAKEN)); give 
 # Each word stays text, whatever the shell would make of it.
 quote = $(foreach word,$(1),'$(subst ','\'',$(word))')
 SETTINGS = --config $(call quote,$(CONFIG)) $(if $(CLUSTER),--cluster $(call quote,$(CLUSTER)))
+# A plain `make train` also leaves a clip of what its model imagines, in an episode that it has not been trained on.
+IS_SAMPLE_RUN = $(if $(DATA)$(CLUSTER)$(ARGS)$(filter-out tiny,$(CONFIG)),,yes)
+HELD_OUT_EPISODE = 120
 # A Python that is not in a checkout's environment, as on a GPU machine with no network: make gpu-check RUN=python3
 RUN = $(BIN)/python
 
@@ -43,6 +46,7 @@ EVAL_VENV = $(if $(filter libero,$(BENCHMARK)),$(LIBERO),$(VENV))
 
 train: $(VENV)/.installed
 	$(BIN)/wam run $(SETTINGS) $(call quote,$(DATA)) $(ARGS)
+	$(if $(IS_SAMPLE_RUN),$(BIN)/wam replay runs/tiny/model sample --episode $(HELD_OUT_EPISODE) --replan 32 --video runs/tiny/future.mp4)
 
 preprocess: $(VENV)/.installed
 	$(BIN)/wam run --prepare-only $(SETTINGS) $(call quote,$(DATA)) $(ARGS)

@@ -5,7 +5,8 @@ import numpy as np
 import wamkit
 
 folder = "runs/quickstart"
-settings = wamkit.load_settings("tiny", {"data.shards": f"{folder}/shards", "run.dir": folder, "train.steps": 50})
+brief = {"train.steps": 50, "validation.windows": 128}
+settings = wamkit.load_settings("tiny", {"data.shards": f"{folder}/shards", "run.dir": folder, **brief})
 
 print(wamkit.prepare("sample", f"{folder}/shards", settings).summary)
 run = wamkit.train(settings)

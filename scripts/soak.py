@@ -15,6 +15,7 @@ from wamkit.checkpoints.metrics import read_metrics
 
 WAM = [sys.executable, "-m", "wamkit.launchers"]
 SMALL = ["prepare.tile_height=32", "prepare.tile_width=32", "train.global_batch=8", "validation.windows=8"]
+SMALL += ["model.width=128"]
 
 
 def uncommitted(run: Path) -> set[Path]:

@@ -108,7 +108,15 @@ def test_each_case_runs_though_one_fails(bench):
 
 
 def test_a_case_is_not_charged_the_memory_of_an_earlier_one():
-    words = ["bench", "step", "--config=tiny", "launch.device=cpu", "--repeats=1", "--each=batch=128,1"]
+    words = [
+        "bench",
+        "step",
+        "--config=tiny",
+        "model.width=128",
+        "launch.device=cpu",
+        "--repeats=1",
+        "--each=batch=128,1",
+    ]
     large, small = json.loads(subprocess.check_output([sys.executable, "-m", "wamkit.launchers", *words]))["cases"]
     assert small["peak_memory_gb"] < large["peak_memory_gb"] - 0.2
 
@@ -131,7 +139,7 @@ def test_errors_grow_as_precision_falls(bench):
 
 @pytest.mark.parametrize("name", ["checkpoint", "export"])
 def test_storage_benchmarks_tidy_up(bench, s3, name):
-    figures = bench(name, "--config=tiny", "launch.device=cpu", "--repeats=2", "--at", s3)
+    figures = bench(name, "--config=tiny", "model.width=128", "launch.device=cpu", "--repeats=2", "--at", s3)
     assert is_spread(figures["save" if name == "checkpoint" else "export"]["ms"]) and is_spread(figures["load"]["ms"])
     assert figures["gb"] > 0 and figures["load"]["share_of_floor"] > 0
     assert storage.locate(s3)[0].du(s3) == 0

@@ -26,7 +26,7 @@ MIX = ["data.validation_share=0", "data.weights={droid_v30: 10, sample: 0.2}"]
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lab")
     sources = [outside_data("droid_v30"), outside_data("gr00t_gr1_v20"), "sample", outside_data("droid_clips")]
-    wam("run", *sources, *PREPARE, *MIX, "validation.windows=384", f"run.dir={folder}")
+    wam("run", *sources, *PREPARE, *MIX, "model.width=128", "validation.windows=384", f"run.dir={folder}")
     return folder
 
 
@@ -49,7 +49,7 @@ def test_each_robot_is_learned_and_acts_in_its_own_sizes_and_units(run, robot, t
 
 
 def test_layouts_agree_and_a_killed_run_resumes_to_the_same_bits(run, tmp_path):
-    words = [f"data.shards={run / 'shards'}", *MIX, "validation.windows=6", "launch.device=cpu"]
+    words = [f"data.shards={run / 'shards'}", *MIX, "model.width=128", "validation.windows=6", "launch.device=cpu"]
     launch(1, [job(tmp_path / "one", *words, "train.steps=10")])
     layouts = ["parallel.zero=2", "parallel.zero=3", "parallel.tensor=2"]
     launch(2, [job(tmp_path / layout, *words, "train.steps=10", layout) for layout in layouts])

@@ -52,8 +52,10 @@ def test_the_full_model_has_the_papers_size(preset):
     assert (count(model.video), count(model.action)) == (4_999_787_712, 1_020_886_023)
 
 
-def test_tiny_has_about_a_million_parameters():
-    assert 0.8e6 < count(preset_model("tiny")) < 1.3e6
+def test_tiny_has_about_two_million_parameters_and_is_wider_than_a_video_token():
+    model = preset_model("tiny")
+    assert 1.8e6 < count(model) < 2.3e6
+    assert model.architecture.width > model.video.head.head.out_features
 
 
 @pytest.fixture(scope="module")

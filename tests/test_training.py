@@ -183,7 +183,7 @@ def test_fine_tuning_starts_from_the_model_with_fresh_statistics(left_alone, two
 
 def test_real_robot_data_trains_exports_and_acts(tmp_path):
     sizes = ["prepare.tile_height=32", "prepare.tile_width=64", "train.steps=40", "train.global_batch=8"]
-    words = ["run", outside_data("droid_v30"), *sizes]
+    words = ["run", outside_data("droid_v30"), *sizes, "model.width=128"]
     assert wam(*words, cwd=tmp_path).stdout.endswith("The model is in runs/tiny-droid_v30/model\n")
     run_dir = tmp_path / "runs" / "tiny-droid_v30"
     losses = [line["loss"] for line in read_metrics(str(run_dir))]

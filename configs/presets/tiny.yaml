@@ -1,4 +1,4 @@
-# A model of about a million parameters, for trying wamkit. It needs no download and no GPU.
+# A model of about two million parameters, for trying wamkit. It needs no download and no GPU.
 prepare:
   encoders: tiny
   tile_height: 128
@@ -13,7 +13,7 @@ model:
   layers: 3
   heads: 4
   head_dim: 32
-  width: 128
+  width: 256 # A video token has 192 values, and a narrower model cannot imagine.
   ffn: 256
   action_width: 64
   action_ffn: 128

@@ -3,6 +3,7 @@
 title: Action draws against training time, on the bundled sample
 config: tiny
 settings:
+  model: {width: 128} # The numbers of steps were chosen at this width.
   train: {global_batch: 8, lr: 2e-3, beta1: 0.9}
   parallel: {zero: 0}
   validation: {every: 0}

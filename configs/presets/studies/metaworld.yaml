@@ -1,10 +1,11 @@
-# The paper's comparison with the tiny model, small enough for a CPU.
+# The paper's comparison with a narrower tiny model, small enough for a CPU.
 title: The three paradigms in Meta-World, with the tiny model
 config: tiny
 record:
   tasks: [drawer-open, button-press, window-open, door-open, faucet-open, window-close]
   demos: 25
 settings:
+  model: {width: 128} # The published table is of this width, at which the model cannot imagine.
   data: {validation_share: 0, statistics: all}
   train: {steps: 1800, global_batch: 8, lr: 2e-3, beta1: 0.9}
   parallel: {zero: 0}

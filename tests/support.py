@@ -35,13 +35,17 @@ def pip_install(project, site):
     subprocess.run([sys.executable, "-m", "pip", "install", *options, project], check=True)
 
 
-def install_reach(folder):
-    """Installs a copy of examples/reach and records its demos in `folder`. Returns an environment that has it."""
-    pip_install(shutil.copytree(ROOT / "examples/reach", folder / "reach"), folder / "site")
+def install_example(name, recorder, folder):
+    """Installs a copy of an example and runs its `recorder` into `folder`/demos. Returns an environment with it."""
+    pip_install(shutil.copytree(ROOT / "examples" / name, folder / name), folder / "site")
     paths = filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    subprocess.run([sys.executable, "-m", "wamkit_reach.demos", folder / "demos"], env=environment, check=True)
+    subprocess.run([sys.executable, "-m", recorder, folder / "demos"], env=environment, check=True)
     return environment
+
+
+def install_reach(folder):
+    return install_example("reach", "wamkit_reach.demos", folder)
 
 
 def wam(*words, status=0, **options):

@@ -7,7 +7,8 @@ import shutil
 import subprocess
 import sys
 
-from support import ROOT, install_reach, pip_install, wam
+import pytest
+from support import ROOT, WAM, install_example, install_reach, pip_install, wam
 
 from wamkit.checkpoints.metrics import read_metrics
 
@@ -22,7 +23,7 @@ def python(*words, **options):
 
 def test_every_example_has_a_test_here():
     names = {path.name for path in EXAMPLES.iterdir() if not path.name.startswith(("_", "."))}
-    assert names == {"README.md", "own_loop.py", "quickstart.py", "reach"}
+    assert names == {"README.md", "own_loop.py", "quickstart.py", "reach", "skill_from_video"}
 
 
 def test_the_quickstart_runs_from_an_installed_wheel(tmp_path):
@@ -64,3 +65,22 @@ def test_an_outside_package_adds_a_loss_a_format_and_a_benchmark(tmp_path):
     shared = [path for folder in (run / "model", run / "shards", tmp_path / "eval") for path in folder.rglob("*")]
     assert not [path for path in shared if path.is_file() and b"wamkit_reach" in path.read_bytes()]
     wam("inspect", run / "shards", "--verify")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_video_teaches_the_tasks_that_have_no_actions(tmp_path, seed):
+    environment = install_example("skill_from_video", "wamkit_places.recordings", tmp_path)
+    study = tmp_path / "skill_from_video/study.yaml"
+    study.write_text(f"{study.read_text()}seeds: [{seed}]\n")
+
+    def success(out, *settings):
+        words = ["study", study, "demos/demos", "demos/video", f"--out={out}", *settings]
+        subprocess.run([*WAM, *words], env=environment, cwd=tmp_path, check=True)
+        scores = json.loads((tmp_path / out / "scores.json").read_text())["paradigms"]["scores"]["simple"]
+        return {column: score["success_rate"] for column, score in scores.items()}
+
+    taught, control = success("taught"), success("control", "data.held_out=video")
+    assert taught["video-only"] >= 0.9 and control["video-only"] < 0.2
+    # The control has learned to act, so only the missing video can explain its failure.
+    assert min(taught["with-actions"], control["with-actions"]) >= 0.9

@@ -39,6 +39,7 @@ BENCHMARKS = {
 }
 # These have no target, and run only when named.
 MORE = {
+    "tune": [],  # This is a script, and no benchmark.
     "trace-step": ["step", "--repeats=1"],
     "trace-chunk": ["chunk", "--repeats=1"],
     "paradigms": ["chunk", "--repeats=100", "--each=model.paradigm=latent,explicit"],
@@ -104,6 +105,8 @@ class Check:
         if name in PEER:
             script = ROOT / "scripts/compare_fastwam.py"
             return [sys.executable, str(script), self.args.fastwam, *PEER[name], "--repeats=10", *self.sizes]
+        if name == "tune":
+            return [sys.executable, str(ROOT / "scripts/tune_fused.py"), *self.sizes]
         trace = [f"--trace={self.out / name}.json.gz"] if name.startswith("trace-") else []
         return [*WAM, "bench", *(BENCHMARKS | MORE)[name], *trace, *self.sizes]
 

@@ -90,7 +90,8 @@ def test_inspect_and_replay_use_it(demos):
         assert (images["front"] == colour(1, seed)).all()
         return np.zeros((32, 2))
 
-    result = replay.replay(replay.ReplayPolicy(act, ["front"], 10, 2, 1, 32), str(demos), settings, 1, 4)
+    policy = replay.ReplayPolicy(act, ["front"], 10, 2, 1, 32)
+    result = replay.replay(policy, replay.RecordedEpisode(policy, str(demos), settings, 1), 4)
     assert result.recorded[:, 1].tolist() == list(range(FRAMES))
 
 

@@ -34,7 +34,7 @@ RUN = $(BIN)/python
 # The dry run's own environment. It has the Python and the libraries of the GPU machines that wamkit is checked on.
 DRY = $(VENV)/dry-run
 OLDEST = torch==2.11.0 transformers==5.17.0 huggingface-hub==1.33.0
-DRY_PYTEST = WAM_DRY_RUN_VENV="$(abspath $(DRY))" $(DRY)/bin/python -m pytest -n 2 --dist loadfile
+DRY_PYTEST = WAM_DRY_RUN_VENV="$(abspath $(DRY))" $(DRY)/bin/python -m pytest
 # These two have environments of their own too. MuJoCo 3.3 and NumPy 1, which they need, have no build for Python 3.14.
 LIBERO = $(VENV)/libero
 OPENPI = $(VENV)/openpi
@@ -66,7 +66,8 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev $(DRY)/stand-in/libcuda.so.1
 	$(BIN)/pytest -m slow -s $(ARGS)
-	$(DRY_PYTEST) -m slow tests/dry_run
+	$(DRY_PYTEST) -n 2 -m slow tests/dry_run
+	$(DRY_PYTEST) tests/test_layouts.py
 	$(BIN)/python scripts/soak.py
 	$(BIN)/python scripts/check_full_size.py
 
@@ -86,7 +87,8 @@ gpu-check: $(if $(filter $(BIN)/python,$(RUN)),$(VENV)/.installed-dev)
 	$(RUN) scripts/gpu_check.py $(if $(FASTWAM),--fastwam $(call quote,$(FASTWAM))) $(ARGS)
 
 gpu-dry-run: $(DRY)/stand-in/libcuda.so.1
-	$(DRY_PYTEST) tests/dry_run tests/test_oracle.py tests/test_layouts.py tests/test_private_names.py $(ARGS)
+	@# A few cases take minutes each, so a worker that runs out of them takes the other's.
+	$(DRY_PYTEST) -n 2 --dist worksteal tests/dry_run tests/test_oracle.py tests/test_private_names.py $(ARGS)
 
 $(DRY)/stand-in/libcuda.so.1: $(DRY)/.installed tests/dry_run/stand_in/runtime.cpp tests/dry_run/stand_in/build.sh
 	tests/dry_run/stand_in/build.sh $(DRY)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from wamkit.configs.base import CommaList, Frozen
 from wamkit.configs.errors import UserError
@@ -45,6 +45,11 @@ class EvalSettings(Frozen):
         description="The number of actions of each chunk that are executed before the policy is asked again. If it "
         "is unset, a shorter chunk is executed whole.",
     )
+    delay: NonNegativeInt = Field(
+        default=0,
+        description="The number of steps that each chunk takes to arrive, during which the robot goes on with the "
+        "chunk before. A model with a `max_delay` is sent those actions, and continues from them.",
+    )
     max_steps: PositiveInt | None = Field(
         default=None,
         description="If it is set, episodes end after this many steps, which may not be more than the benchmark's own "
@@ -72,7 +77,7 @@ class EvalSettings(Frozen):
     @property
     def rules(self) -> dict[str, object]:
         """The options that decide what happens in an episode. Episodes can be pooled only if these agree."""
-        return self.model_dump(include={"protocol", "replan", "max_steps"}) | {"seed": self.first_seed}
+        return self.model_dump(include={"protocol", "replan", "delay", "max_steps"}) | {"seed": self.first_seed}
 
     @property
     def first_seed(self) -> int:
@@ -81,17 +86,46 @@ class EvalSettings(Frozen):
 
     def for_horizon(self, horizon: int) -> Self:
         """Returns the settings for a policy that gives `horizon` actions at a time, or raises `UserError`."""
-        if self.replan <= horizon:
-            return self
-        if self.follows_paper or "replan" in self.model_fields_set:
-            remedy = "leave out --protocol" if self.follows_paper else f"use --replan {horizon} or less"
+        usable = horizon - self.delay
+        is_chosen = self.follows_paper or "replan" in self.model_fields_set
+        if self.replan > usable >= max(self.delay, 1) and not is_chosen:
+            return self.model_copy(update={"replan": usable})
+        self.require_horizon(horizon)
+        return self
+
+    def require_horizon(self, horizon: int) -> None:
+        """Raises a `UserError` if a robot would run out of actions with chunks of `horizon`."""
+        usable = horizon - self.delay
+        if self.replan <= usable:
+            return
+        if usable < self.delay:
+            remedy = f"use --delay {horizon // 2} or less"
+        else:
+            remedy = "leave out --protocol" if self.follows_paper else f"use --replan {usable} or less"
+        late = f" after the {self.delay} that arrive too late" if self.delay else ""
+        raise UserError(
+            f"the policy gives {horizon} actions at a time, and {self.replan} would be executed{late}; {remedy}"
+        )
+
+    def sends_prefix(self, max_delay: int) -> bool:
+        """Returns whether a model with that `max_delay` is sent the actions that are executed while it computes.
+
+        Raises:
+            UserError: The model takes a prefix, but not one so long. A shorter one would pass for a fair trial.
+        """
+        if 0 < max_delay < self.delay:
             raise UserError(
-                f"the policy gives {horizon} actions at a time, and {self.replan} would be executed; {remedy}"
+                f"--delay {self.delay} is more than the model's max_delay; use --delay {max_delay} or less, "
+                f"or fine-tune it with model.max_delay={self.delay}"
             )
-        return self.model_copy(update={"replan": horizon})
+        return 0 < self.delay <= max_delay
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.follows_paper and self.model_fields_set & {"seed", "replan", "max_steps"}:
             raise ValueError(f"--protocol {self.protocol} fixes --seed, --replan and --max-steps; leave them out")
+        if self.delay > self.replan:
+            raise ValueError(
+                f"a robot waits for one chunk at a time, so --delay {self.delay} needs --replan {self.delay} or more"
+            )
         return self

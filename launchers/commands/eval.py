@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     field("tasks", metavar="A,B")
     field("groups", metavar="A,B")
     field("protocol", choices=get_args(EvalProtocol))
-    for name in ("trials", "seed", "replan", "max_steps", "videos", "workers"):
+    for name in ("trials", "seed", "replan", "delay", "max_steps", "videos", "workers"):
         field(name, metavar="N")
     field("timeout", metavar="SECONDS")
     option("--same-model", action="store_true", help="continue with a server that cannot say which model it has")

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Self
 
@@ -12,6 +12,7 @@ from wamkit.configs.evaluation import EXECUTION_OPTIONS
 from wamkit.configs.load import validate
 from wamkit.configs.system import storage
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode, Scene
+from wamkit.pipeline.evaluation.chunks import Jumps
 
 VERSION = 2
 Z_95 = 1.959964  # A normal variable is within this many standard deviations 95% of the time.
@@ -25,6 +26,8 @@ class Outcome(Frozen):
     trial: int
     outcome: Literal["success", "failure", "crash"]
     steps: int | None = None
+    jumps: Jumps | None = None
+    prefix: bool | None = None  # under a delay, whether the policy was sent the actions that it had to continue
     instruction: str | None = None
     renderer: str | None = None
     error: str | None = None
@@ -110,6 +113,7 @@ def _read_stored(url: str, kind: str) -> dict[str, Any]:
     # Version 1 gave the name `paper` to the protocol that is now `paper-like`.
     if version == 1 and setup.get("protocol") == "paper":
         setup["protocol"] = "paper-like"
+    setup.setdefault("delay", 0)  # Earlier releases had no such option.
     return content
 
 
@@ -126,6 +130,7 @@ def summarize(benchmark: Benchmark, folder: EvalFolder) -> dict[str, Any]:
         "title": _title(benchmark, total["crashed"]),
         **total,
         **folder.setup,
+        **_smoothness(outcomes),
         "groups": _tally_by(outcomes, "group"),
         "tasks": _tally_by(outcomes, "task"),
         "outcomes": [outcome.model_dump(exclude_none=True) for outcome in outcomes],
@@ -156,7 +161,31 @@ def describe(results: dict[str, Any]) -> str:
     by_task = len(results["groups"]) == 1 and len(results["tasks"]) <= 50 and results["success_rate"] is not None
     rows = [*results["tasks" if by_task else "groups"].items(), ("total", results)]
     width = max(len(name) for name, _ in rows)
-    return "\n".join([results["title"], *(f"{name:<{width}}  {_format_score(row)}" for name, row in rows)])
+    table = [f"{name:<{width}}  {_format_score(row)}" for name, row in rows]
+    return "\n".join([results["title"], *table, *_describe_delay(results)])
+
+
+def _describe_delay(results: dict[str, Any]) -> Iterator[str]:
+    if not (results.get("delay") and results["jumps"]):
+        return
+    if not results["prefix"]:
+        yield "The policy has no max_delay, so it was not told which actions were executed while it computed."
+    between = results["jumps"]["between_chunks"]
+    within = results["jumps"]["within_chunks"]
+    if between is not None:
+        comparison = "" if within is None else f", and moves by {within:.3g} a step within them"
+        yield f"The action jumps by {between:.3g} where chunks meet{comparison}."
+
+
+def _smoothness(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """Returns the jumps of all finished episodes, or None if an earlier release played some, and recorded none."""
+    finished = [outcome for outcome in outcomes if outcome.outcome != "crash"]
+    jumps = [outcome.jumps for outcome in finished if outcome.jumps]
+    is_complete = jumps and len(jumps) == len(finished)
+    return {
+        "prefix": any(outcome.prefix for outcome in finished),
+        "jumps": Jumps.pooled(jumps).model_dump() if is_complete else None,
+    }
 
 
 def _format_score(row: dict[str, Any]) -> str:

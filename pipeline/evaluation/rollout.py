@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Mapping
 from numbers import Integral
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from wamkit.configs.errors import UserError, describe_value
 from wamkit.pipeline.evaluation.benchmark import Benchmark, Episode, Scene, Simulator
+from wamkit.pipeline.evaluation.chunks import ActionQueue
 from wamkit.pipeline.evaluation.results import Outcome
 from wamkit.pipeline.evaluation.video import side_by_side, write_video
 from wamkit.pipeline.inference.client import RemotePolicy, build_request
@@ -50,21 +51,25 @@ class EpisodeRunner:
         _check_attributes(simulator)
         limit = min(settings.max_steps or simulator.max_steps, simulator.max_steps)
         seeds = episode.random(settings.seed, "policy")
-        steps = 0
+        queue = ActionQueue(settings.delay)
+        prefix: dict[str, Any] = {}
         succeeded = False
         frames = []
-        while steps < limit and not succeeded:
+        while queue.steps < limit and not succeeded:
             images, state = _observe(simulator)
             if episode in self._video_urls:
                 frames.append(side_by_side(list(images.values())))
             # The paper gives every chunk the same noise.
             seed = settings.first_seed if settings.follows_paper else int(seeds.integers(2**31))
             on_wait("policy")
-            actions = self._request_actions(images, state, simulator.instruction, seed)
+            request = build_request(self.benchmark.preset_class, images, state, simulator.instruction, seed)
+            actions, prefix = self._request_actions(request | prefix)
+            queue.add(actions)
             on_wait("simulator")
-            for action in actions[: limit - steps]:
-                steps += 1
-                succeeded = _advance(simulator, action, render=steps % settings.replan == 0 and steps < limit)
+            for _ in range(min(settings.replan, limit - queue.steps)):
+                action = queue.pop()
+                render = queue.steps % settings.replan == 0 and queue.steps < limit
+                succeeded = _advance(simulator, action, render)
                 if succeeded:
                     break
         if frames:
@@ -72,7 +77,9 @@ class EpisodeRunner:
         return Outcome.of(
             episode,
             outcome="success" if succeeded else "failure",
-            steps=steps,
+            steps=queue.steps,
+            jumps=queue.jumps(),
+            prefix=bool(prefix) if settings.delay else None,
             instruction=simulator.instruction,
             renderer=os.environ.get("MUJOCO_GL"),
         )
@@ -90,13 +97,11 @@ class EpisodeRunner:
         self._opened = (scene, simulator)
         return simulator
 
-    def _request_actions(
-        self, images: Mapping[str, np.ndarray], state: np.ndarray | None, instruction: str, seed: int
-    ) -> np.ndarray:
+    def _request_actions(self, request: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
+        """Returns the chunk for `request`, and what the next request adds so that its chunk continues this one."""
         benchmark = self.benchmark
         if self._policy is None:
             self._policy = RemotePolicy(self._url, self._api_key, benchmark.settings.timeout)
-        request = build_request(benchmark.preset_class, images, state, instruction, seed)
         if benchmark.settings.protocol == "paper":
             request["noise"] = "torch"
         reply = self._policy.infer(request)
@@ -108,15 +113,23 @@ class EpisodeRunner:
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"the policy's answer has no `actions`, an array of numbers ({error!r:.100})") from None
         _check_actions(actions, benchmark)
-        return actions[: benchmark.settings.replan]
+        if not benchmark.settings.sends_prefix(self._policy.max_delay):
+            return actions, {}
+        # The server takes a prefix in the form in which it sent it, not in the simulator's.
+        sent = np.asarray(reply.get("actions"))
+        if sent.shape[:1] != actions.shape[:1]:
+            raise UserError(
+                f"--delay needs the preset {benchmark.preset} to answer with `actions`, a row for each step"
+            )
+        left_over = sent[benchmark.settings.replan :]
+        return actions, {"prev_chunk_left_over": left_over, "inference_delay": benchmark.settings.delay}
 
 
 def _check_actions(actions: np.ndarray, benchmark: Benchmark) -> None:
     size = benchmark.action_dim
     if actions.ndim != 2 or actions.shape[1] != size:
         raise UserError(f"{benchmark.name} takes actions as [steps, {size}], not {list(actions.shape)}")
-    if len(actions) < benchmark.settings.replan:
-        raise UserError(f"the policy gives {len(actions)} actions at a time; use --replan {len(actions)} or less")
+    benchmark.settings.require_horizon(len(actions))
     if not np.isfinite(actions).all():
         raise UserError("the policy gave actions that are not finite; check its weights")
 

@@ -56,6 +56,12 @@ class RemotePolicy:
         except (OSError, ValueError, WebSocketException) as error:
             raise UserError(f"cannot connect to {url} ({error}); is `wam serve` running there, and warm?") from None
 
+    @property
+    def max_delay(self) -> int:
+        """The longest action prefix that the server takes. It is 0 for a server that does not say."""
+        max_delay = self.metadata.get("max_delay")
+        return max_delay if isinstance(max_delay, int) else 0
+
     def close(self) -> None:
         """Closes the connection."""
         self._connection.close()

@@ -74,6 +74,7 @@ test-slow: $(VENV)/.installed-dev $(DRY)/stand-in/libcuda.so.1
 lint: $(VENV)/.installed-dev
 	@mkdir -p .typing/wamkit
 	@for name in checkpoints configs data_prep launchers pipeline; do ln -sfn ../../$$name .typing/wamkit/$$name; done
+	@ln -sfn ../../clients/wamkit_client/wamkit_client .typing/wamkit/client
 	@ln -sfn ../../launchers/api/__init__.py .typing/wamkit/__init__.py
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -8,8 +8,8 @@ import pytest
 from support import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*.md")])
-FOLDERS = ("checkpoints", "configs", "data_prep", "launchers", "pipeline")
-SOURCES = [file for folder in FOLDERS for file in (ROOT / folder).rglob("*.py")]
+FOLDERS = ("checkpoints", "clients", "configs", "data_prep", "launchers", "pipeline")
+SOURCES = [file for folder in FOLDERS for file in (ROOT / folder).rglob("*.py") if not file.match("build/lib/*/*")]
 
 
 def prose(page):

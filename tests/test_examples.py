@@ -28,7 +28,7 @@ def test_every_example_has_a_test_here():
 
 def test_the_quickstart_runs_from_an_installed_wheel(tmp_path):
     # A copy is built, since a build leaves files beside its sources.
-    for name in ("checkpoints", "configs", "data_prep", "launchers", "pipeline"):
+    for name in ("checkpoints", "clients", "configs", "data_prep", "launchers", "pipeline"):
         shutil.copytree(ROOT / name, tmp_path / "clone" / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path / "clone")

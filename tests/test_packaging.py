@@ -16,11 +16,11 @@ def test_every_package_is_listed():
     """One that is left out works in a checkout, and is missing from the wheel."""
     setuptools = PROJECT["tool"]["setuptools"]
     found = {
-        ".".join(["wamkit", *file.parent.relative_to(ROOT).parts])
-        for folder in setuptools["package-dir"].values()
+        ".".join([package, *file.parent.relative_to(ROOT / folder).parts])
+        for package, folder in setuptools["package-dir"].items()
         for file in (ROOT / folder).rglob("*.py")
     }
-    assert found - {"wamkit.launchers.api"} | {"wamkit"} == set(setuptools["packages"])
+    assert found - {"wamkit.launchers.api"} == set(setuptools["packages"])
 
 
 def test_help_imports_nothing_heavy():

@@ -12,7 +12,7 @@ from types import ModuleType
 import wamkit
 from wamkit.configs import extensions
 
-PACKAGES = ("checkpoints", "configs", "data_prep", "launchers", "pipeline")
+PACKAGES = ("checkpoints", "client", "configs", "data_prep", "launchers", "pipeline")
 SITE_FOLDERS = ("site-packages", "dist-packages")
 MAX_COPIED_BYTES = 1 << 20  # An extension's larger files, such as weights or meshes, are linked to.
 

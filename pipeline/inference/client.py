@@ -1,16 +1,12 @@
 """A client for any server of openpi's protocol. It sends what the robot's own client would send."""
 
-import os
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from websockets import InvalidStatus, WebSocketException
-from websockets.sync.client import connect
 
-from wamkit.configs.errors import UserError
-from wamkit.configs.serve import API_KEY
+from wamkit.client.connection import Connection
 from wamkit.pipeline.inference import wire
 from wamkit.pipeline.inference.presets import ServePreset, load_installed_preset, require_client_methods
 
@@ -23,11 +19,7 @@ def is_address(name: str) -> bool:
 class RemotePolicy:
     """A connection to a policy server, which can be used like a `Policy`.
 
-    Args:
-        url: The server's `ws://` or `wss://` address.
-        api_key: The server's key. The default is read from `WAM_API_KEY`.
-        timeout: The seconds to wait for the server to connect, and half of those to wait for a ping. openpi's server
-            answers nothing, not even a ping, while it compiles.
+    It takes the arguments of the robot client's `Connection`.
 
     Attributes:
         metadata: What the server sent on connecting.
@@ -38,23 +30,9 @@ class RemotePolicy:
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float = 10) -> None:
         self.url = url
-        key = api_key or os.environ.get(API_KEY)
-        headers = {"Authorization": f"Api-Key {key}"} if key else None
-        try:
-            self._connection = connect(
-                url,
-                compression=None,
-                additional_headers=headers,
-                proxy=None,
-                open_timeout=timeout,
-                ping_timeout=2 * timeout,
-            ).__enter__()
-            self.metadata = wire.unpack(self._connection.recv(timeout=timeout))
-        except InvalidStatus as error:
-            hint = f"; set {API_KEY}" if error.response.status_code == 401 else ""
-            raise UserError(f"{url} answers with HTTP {error.response.status_code}{hint}") from None
-        except (OSError, ValueError, WebSocketException) as error:
-            raise UserError(f"cannot connect to {url} ({error}); is `wam serve` running there, and warm?") from None
+        with wire.as_user_error():
+            self._connection = Connection(url, api_key, timeout)
+        self.metadata = self._connection.metadata
 
     @property
     def max_delay(self) -> int:
@@ -68,14 +46,8 @@ class RemotePolicy:
 
     def infer(self, message: dict[str, Any]) -> dict[str, Any]:
         """Sends `message` as it is, and returns the reply. A refusal or a lost connection raises a `UserError`."""
-        try:
-            self._connection.send(wire.pack(message))
-            reply = self._connection.recv()
-        except WebSocketException as error:
-            raise UserError(f"lost {self.url}: {error}") from None
-        if isinstance(reply, str):
-            raise UserError(f"{self.url} answers: {reply}")
-        return wire.unpack(reply)
+        with wire.as_user_error():
+            return self._connection.exchange(wire.pack(message))
 
     def act(
         self, images: Mapping[str, np.ndarray], state: np.ndarray | None, instruction: str, seed: int | None = None

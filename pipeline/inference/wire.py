@@ -1,64 +1,20 @@
-"""openpi's message format: msgpack, in which a NumPy array is a map of its bytes, dtype and shape."""
+"""The wire format of the robot's client, with its errors raised as wamkit's own."""
 
-import re
-from itertools import count
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import msgpack
-import numpy as np
-
+from wamkit.client import ClientError, wire
 from wamkit.configs.errors import UserError
 
-# A byte of msgpack can become fifty bytes of Python objects, so lists and maps are bounded as well as the message.
-MAX_CONTAINERS = 256
-MAX_ITEMS = 4096
 
-_Container = TypeVar("_Container")
-
-
-def pack(message: dict[str, Any]) -> bytes:
-    """Returns the bytes of `message`, which may hold NumPy arrays and scalars."""
-    return msgpack.packb(message, default=_from_numpy)
-
-
-def unpack(data: bytes | str) -> dict[str, Any]:
-    """Returns the message in `data`, which need not be trusted. Anything malformed raises a `UserError`."""
-    containers = count(1)
-
-    def counted(container: _Container) -> _Container:
-        if next(containers) > MAX_CONTAINERS:
-            raise ValueError(f"it has over {MAX_CONTAINERS} lists and maps; send images as NumPy arrays")
-        return container
-
+@contextmanager
+def as_user_error() -> Iterator[None]:
+    """Turns a `ClientError` in the block into a `UserError`, which the client cannot import."""
     try:
-        message = msgpack.unpackb(
-            data,
-            object_hook=lambda fields: _to_numpy(counted(fields)),
-            list_hook=counted,
-            max_array_len=MAX_ITEMS,
-            max_map_len=MAX_ITEMS,
-        )
-    except (ValueError, TypeError, KeyError, OverflowError, msgpack.UnpackException) as error:
-        raise UserError(f"the message is not msgpack as openpi writes it: {error!s:.200}") from None
-    if not isinstance(message, dict):
-        raise UserError(f"the message should be a map, not {type(message).__name__}")
-    return message
+        yield
+    except ClientError as error:
+        raise UserError(str(error)) from None
 
 
-def _from_numpy(value: object) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
-    if not isinstance(value, np.ndarray):
-        raise UserError(f"a message cannot hold a {type(value).__name__}; use NumPy arrays, numbers, text and lists")
-    return {b"__ndarray__": True, b"data": value.tobytes(), b"dtype": value.dtype.str, b"shape": value.shape}
-
-
-def _to_numpy(fields: dict[Any, Any]) -> Any:
-    if b"__npgeneric__" in fields:
-        return fields[b"data"]
-    if b"__ndarray__" not in fields:
-        return fields
-    # Arrays of objects are refused, since their bytes would be taken for pointers.
-    if not re.fullmatch(r"[<>|=]?[biufSU][1-9]\d{0,5}", fields[b"dtype"]):
-        raise ValueError(f"an array has the dtype {fields[b'dtype']:.20}")
-    return np.frombuffer(fields[b"data"], fields[b"dtype"]).reshape(fields[b"shape"])
+pack = as_user_error()(wire.pack)
+unpack = as_user_error()(wire.unpack)

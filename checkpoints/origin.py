@@ -10,7 +10,7 @@ from torch import Tensor
 from wamkit.checkpoints.formats.wan import base_model_name
 from wamkit.checkpoints.metrics import read_metrics
 from wamkit.checkpoints.store import Checkpoint, Run
-from wamkit.configs.spec import StoredRecord
+from wamkit.configs.base import StoredRecord
 
 # Only these settings are published, since others hold paths and bucket names.
 _RECIPE_KEYS = {

@@ -15,10 +15,10 @@ from torch import Tensor
 from wamkit.checkpoints.adapter import FrozenBase, MergedWeights
 from wamkit.checkpoints.metrics import read_metrics
 from wamkit.checkpoints.tensors import TensorFiles
-from wamkit.configs.base import Frozen
+from wamkit.configs.base import Frozen, StoredRecord
 from wamkit.configs.errors import CorruptFile, UserError, format_list
 from wamkit.configs.load import validate
-from wamkit.configs.spec import ModelSpec, StoredRecord
+from wamkit.configs.spec import ModelSpec
 from wamkit.configs.stored import upgrade_settings
 from wamkit.configs.system import storage
 

@@ -1,15 +1,17 @@
 """The base class and field types of all settings and stored records."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    SerializerFunctionWrapHandler,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
+    model_serializer,
 )
 
 T = TypeVar("T")
@@ -28,6 +30,21 @@ class Frozen(BaseModel):
         if isinstance(value, bool) and not isinstance(parsed, bool):
             raise ValueError(f"{field.field_name} takes a number, not {str(value).lower()}")
         return parsed
+
+
+class StoredRecord(Frozen):
+    """A stored record whose `OPTIONAL` fields are written only when they differ from their defaults.
+
+    So a new field changes neither the files nor the hashes, such as a `model_id`, of what does not use it.
+    """
+
+    OPTIONAL: ClassVar[tuple[str, ...]] = ()
+
+    @model_serializer(mode="wrap")
+    def _omit_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = type(self).model_fields
+        unused = {name for name in self.OPTIONAL if getattr(self, name) == fields[name].default}
+        return {name: value for name, value in dump(self).items() if name not in unused}
 
 
 def _as_list(value: Any) -> Any:

@@ -1,10 +1,10 @@
 """The `model` settings: sizes, and the paradigm as a row of numbers."""
 
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from wamkit.configs.base import Frozen, Proportion, Text
+from wamkit.configs.base import Proportion, StoredRecord, Text
 
 WAN = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
 SIZES = ("layers", "heads", "head_dim", "width", "ffn", "action_width", "action_ffn", "freq_dim")
@@ -19,8 +19,10 @@ class Paradigm(NamedTuple):
     video_steps: int  # video passes for each action chunk
 
 
-class Architecture(Frozen):
+class Architecture(StoredRecord):
     """The model settings that are stored with the weights. The defaults are Simple-WAM's."""
+
+    OPTIONAL: ClassVar[tuple[str, ...]] = ("max_delay",)
 
     paradigm: Literal["simple", "explicit", "latent"] = Field(
         default="simple",
@@ -51,6 +53,11 @@ class Architecture(Frozen):
     )
     action_steps: PositiveInt = Field(
         default=10, description="The number of denoising steps that turn noise into a chunk of actions."
+    )
+    max_delay: NonNegativeInt = Field(
+        default=0,
+        description="The longest delay, in actions, that the model learns to bridge for real-time chunking. Each "
+        "training sample is given from 0 to this many of its first actions, and learns to continue from them.",
     )
     video_shift: PositiveFloat = Field(
         default=5.0,
@@ -111,6 +118,8 @@ class Architecture(Frozen):
 
 class ModelSettings(Architecture):
     """The model's paradigm and sizes, and the weights that training starts from."""
+
+    OPTIONAL = ()  # A run's settings list every key, since a resume compares them one by one.
 
     init: Text | None = Field(
         default=WAN,

@@ -1,11 +1,11 @@
 """What travels with shards and weights, so that acting prepares its inputs exactly as training did."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SerializerFunctionWrapHandler, model_serializer
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from wamkit.configs.base import Frozen
+from wamkit.configs.base import Frozen, StoredRecord
 from wamkit.configs.model import Architecture
 
 LATENT_CHANNELS = 48
@@ -19,21 +19,6 @@ MIN_RANGE = 1e-4
 SHARED_INPUTS = ("prompt", "text_len", "horizon", "video_frames", "frame_stride")
 
 Normalization = Literal["minmax", "meanstd", "quantile"]
-
-
-class StoredRecord(Frozen):
-    """A stored record whose `OPTIONAL` fields are written only when they differ from their defaults.
-
-    So a new field changes neither the files nor the hashes, such as a `model_id`, of what does not use it.
-    """
-
-    OPTIONAL: ClassVar[tuple[str, ...]] = ()
-
-    @model_serializer(mode="wrap")
-    def _omit_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields = type(self).model_fields
-        unused = {name for name in self.OPTIONAL if getattr(self, name) == fields[name].default}
-        return {name: value for name, value in dump(self).items() if name not in unused}
 
 
 class Tile(Frozen):

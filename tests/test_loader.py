@@ -49,7 +49,7 @@ def places(batch):
 
 def equal(got, want):
     pairs = zip(tree_leaves(got), tree_leaves(want), strict=True)
-    return all(a.dtype == b.dtype and torch.equal(a, b) for a, b in pairs)
+    return all(a is b or (a.dtype == b.dtype and torch.equal(a, b)) for a, b in pairs)
 
 
 def workers_of(process):
@@ -88,7 +88,9 @@ def test_samples_and_noise_do_not_depend_on_ranks_micro_batch_or_where_a_run_res
         numbers = [range(n, n + micro) for n in range(50 + rank * micro, 200, ranks * micro)]
         for span, (batch, drawn) in zip(numbers, batches(url, numbers), strict=True):
             rows = slice(span.start, span.stop)
-            assert equal([batch[:-1], drawn[:]], [[t[rows] for t in whole[:-1]], [t[rows] for t in noise]])
+            assert equal(
+                [batch[:-1], drawn.tensors()], [[t[rows] for t in whole[:-1]], [t[rows] for t in noise.tensors()]]
+            )
 
 
 def test_validation_is_fixed_and_apart_from_training(url):

@@ -171,6 +171,6 @@ def test_a_samples_noise_depends_on_the_seed_and_its_number_alone():
     spec = make_spec()
     (three, _), (one, _) = synthetic_batch(spec, 3), synthetic_batch(spec, 1)
     together = draw_noise(spec.architecture, three, 7, range(10, 13))
-    for whole, alone in zip(together, draw_noise(spec.architecture, one, 7, [12]), strict=True):
+    for whole, alone in zip(together.tensors(), draw_noise(spec.architecture, one, 7, [12]).tensors(), strict=True):
         assert whole[2].equal(alone[0])
     assert not draw_noise(spec.architecture, one, 8, [12]).video[0].equal(together.video[2])

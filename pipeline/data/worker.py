@@ -121,7 +121,7 @@ class LoaderProcess:
         tensors = (piece[:size].view(dtype).view(shape) for piece, size, (dtype, shape) in pieces)
         batch_tensors = [next(tensors) for _ in Batch._fields[:-1]]
         conditions = Conditions._make(next(tensors) for _ in Conditions._fields)
-        return Batch._make([*batch_tensors, conditions]), Noise._make(tensors)
+        return Batch._make([*batch_tensors, conditions]), Noise(*tensors)
 
 
 def serve(descriptor: int, parent: int) -> None:
@@ -144,7 +144,7 @@ def serve(descriptor: int, parent: int) -> None:
             started.put(error)
 
     def send(batch: Batch, noise: Noise) -> None:
-        tensors = [*cast(tuple[Tensor, ...], batch[:-1]), *batch.conditions, *noise]
+        tensors = [*cast(tuple[Tensor, ...], batch[:-1]), *batch.conditions, *noise.tensors()]
         messages.send([(tensor.dtype, tensor.shape) for tensor in tensors])
         for tensor in filter(Tensor.numel, tensors):
             stream.sendall(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)

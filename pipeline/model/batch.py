@@ -66,6 +66,18 @@ class Noise(NamedTuple):
     action: Tensor  # [B, M, K, A]
     tau_video: Tensor  # [B]; exactly 1 where τ-mixing put it there
     tau_action: Tensor  # [B, M]
+    # [B, K] bool; true for each sample's first few actions, which stay clean. It is None without `model.max_delay`.
+    is_prefix: Tensor | None = None
+
+    def tensors(self) -> list[Tensor]:
+        """Returns the fields that are not None. `Noise(*tensors)` puts them together again."""
+        return [tensor for tensor in self if tensor is not None]
+
+    @property
+    def tau_of_each_action(self) -> Tensor:
+        """`tau_action` in a shape that broadcasts to [B, M, K, A], with 0 for the actions of the prefix."""
+        tau = self.tau_action[..., None, None]
+        return tau if self.is_prefix is None else torch.where(self.is_prefix[:, None, :, None], 0.0, tau)
 
 
 def to_device[Tensors: (Conditions, Batch, Noise)](tensors: Tensors, device: torch.device) -> Tensors:
@@ -73,6 +85,7 @@ def to_device[Tensors: (Conditions, Batch, Noise)](tensors: Tensors, device: tor
     moved: list[Any] = [
         item.to(device, non_blocking=device.type == "cuda") if isinstance(item, Tensor) else to_device(item, device)
         for item in cast(tuple[Any, ...], tensors)
+        if item is not None  # Only a last field can be None, which is then its default.
     ]
     return type(tensors)(*moved)
 

@@ -146,6 +146,7 @@ class Block(nn.Module):
         context_kv: KeysValues,
         video_kv: KeysValues | None,
         kv_only_groups: int,
+        is_prefix: Tensor | None = None,
     ) -> tuple[Tensor, KeysValues]:
         """Runs the layer.
 
@@ -157,12 +158,17 @@ class Block(nn.Module):
             video_kv: This layer's keys and values of video tokens from another pass, to which every group attends
                 beside itself. With None, the groups are the frames of a video.
             kv_only_groups: How many leading groups are needed only for their keys and values, and skip the rest.
+            is_prefix: Which tokens [B, N] of every group are clean. With it, `time_modulation` is [B, 1 + G, 6, D],
+                and begins with the vectors of those tokens.
 
         Returns:
             The new tokens [B, G - kv_only_groups, N, D], and the keys and values [B, G·N, h, d] of all groups.
         """
         _, groups, tokens, _ = x.shape
-        attn_shift, attn_scale, *later_vectors = (time_modulation + self.modulation)[:, :, :, None].unbind(2)
+        vectors = (time_modulation + self.modulation)[:, :, :, None]  # [B, G, 6, 1, D]
+        if is_prefix is not None:
+            vectors = torch.where(is_prefix[:, None, None, :, None], vectors[:, :1], vectors[:, 1:])
+        attn_shift, attn_scale, *later_vectors = vectors.unbind(2)
         q, kv = self.self_attn.project(modulate(x, attn_shift, attn_scale), rope)
         if kv_only_groups:
             x = x[:, kv_only_groups:]

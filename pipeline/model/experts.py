@@ -80,10 +80,11 @@ class Expert(nn.Module):
         context_kv: Iterable[KeysValues],
         video_kv: Sequence[KeysValues] | None = None,
         kv_only_groups: int = 0,
+        is_prefix: Tensor | None = None,
     ) -> tuple[Tensor, list[KeysValues]]:
         """Runs all blocks as `Block.forward` says. Returns the tokens, and each layer's keys and values."""
         if fused := self.fused_layers.get(len(x)):
-            return fused(x, time, context_kv, video_kv, kv_only_groups)
+            return fused(x, time, context_kv, video_kv, kv_only_groups, is_prefix)
         checkpointing = self.activation_checkpointing and torch.is_grad_enabled()
         layer_kvs = []
         for layer, (block, layer_context) in enumerate(zip(self.blocks, context_kv, strict=True)):
@@ -91,7 +92,7 @@ class Expert(nn.Module):
             layer_video = video_kv[layer] if video_kv else None
             # Before the last layer, every group's output is needed for the next layer's keys and values.
             kv_only = kv_only_groups if layer == len(self.blocks) - 1 else 0
-            x, kv = run(x, time.modulation, time.rope, layer_context, layer_video, kv_only)
+            x, kv = run(x, time.modulation, time.rope, layer_context, layer_video, kv_only, is_prefix)
             layer_kvs.append(kv)
         return x, layer_kvs
 
@@ -198,11 +199,13 @@ class ActionExpert(Expert):
         widths = [architecture.action_width] * len(action_dims)  # There is one size for each robot.
         self.action_encoder = end_layer(action_dims, widths)
         self.head = end_layer(widths, action_dims)
+        self.takes_prefix = architecture.max_delay > 0
 
     def time_conditioning(self, tau: Tensor, horizon: int) -> TimeConditioning:
         """Returns the conditioning of M chunks of `horizon` actions each, at the noise levels `tau` [B, M]."""
         rope = rope_cache([horizon], self.sizes.head_dim, tau.device)
-        embedding, modulation = self.embed_time(tau)
+        # A prefix is clean, so it takes the vectors of τ = 0. They come first, as those of a video's current frame do.
+        embedding, modulation = self.embed_time(F.pad(tau, (1, 0)) if self.takes_prefix else tau)
         return TimeConditioning(embedding, modulation, rope.repeat(1, tau.shape[1], 1, 1))
 
     def forward(
@@ -212,6 +215,7 @@ class ActionExpert(Expert):
         context_kv: Iterable[KeysValues],
         video_kv: Sequence[KeysValues],
         robot: Tensor | None = None,
+        is_prefix: Tensor | None = None,
     ) -> Tensor:
         """Runs one action pass.
 
@@ -221,10 +225,15 @@ class ActionExpert(Expert):
             context_kv: Each layer's keys and values of the context.
             video_kv: Each layer's keys and values of the video tokens that the actions may see.
             robot: Each sample's robot [B], which only a model of several needs.
+            is_prefix: Which of the `actions` [B, K] are clean. Their velocity is untrained. None stands for none.
 
         Returns:
             The float32 velocity [B, M, K, A].
         """
+        if self.takes_prefix and is_prefix is None:
+            time = time._replace(modulation=time.modulation[:, 1:])
+        elif is_prefix is not None and not self.takes_prefix:
+            raise ValueError("only a model with max_delay above 0 takes is_prefix")
         x = self.action_encoder(actions.to(self.action_encoder.weight.dtype), robot)
-        x, _ = self._run_blocks(x, time, context_kv, video_kv)
+        x, _ = self._run_blocks(x, time, context_kv, video_kv, is_prefix=is_prefix)
         return self.head(x, robot).float()

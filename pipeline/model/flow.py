@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from wamkit.configs.model import Architecture
@@ -46,10 +47,10 @@ class LossWeight:
 
 
 def draw_noise(architecture: Architecture, batch: Batch, seed: int, numbers: Sequence[int], draws: int = 1) -> Noise:
-    """Draws the noise and the τ of a batch, on the CPU. Those of a sample depend only on the seed and its number.
+    """Draws the noise, τ and prefixes of a batch, on the CPU. A sample's depend only on the seed and its number.
 
     Args:
-        architecture: Gives each expert's shift, and the probability of τ-mixing.
+        architecture: Gives each expert's shift, the probability of τ-mixing, and the longest prefix.
         batch: Gives the shapes. The action values that a sample's robot lacks get no noise.
         seed: The run's seed.
         numbers: Each sample's number in the run.
@@ -62,7 +63,7 @@ def draw_noise(architecture: Architecture, batch: Batch, seed: int, numbers: Seq
     u_action = np.empty((size, draws))
     u_mixing = np.empty(size)
     for row, number in enumerate(numbers):
-        generator = np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=(number,))))
+        generator = _generator(seed, number)
         u_video[row], u_action[row, 0], u_mixing[row] = generator.random(3)
         generator.standard_normal(dtype=np.float32, out=action[row, 0])
         generator.standard_normal(dtype=np.float32, out=video[row])
@@ -74,4 +75,18 @@ def draw_noise(architecture: Architecture, batch: Batch, seed: int, numbers: Seq
     # τ-mixing makes the future of some samples pure noise, which is what Simple-WAM's actions see when it acts.
     tau_video[torch.from_numpy(u_mixing) < architecture.row.p] = 1
     tau_action = shift_tau(torch.from_numpy(u_action), architecture.action_shift)
-    return Noise(torch.from_numpy(video), torch.from_numpy(action), tau_video.float(), tau_action.float())
+    is_prefix = None
+    if architecture.max_delay:
+        # The delays have a generator of their own, so that they change no other draw, and no setting changes them.
+        delays = [_generator(seed, number, 0).integers(architecture.max_delay + 1) for number in numbers]
+        is_prefix = prefix_mask(delays, batch.actions.shape[1])
+    return Noise(torch.from_numpy(video), torch.from_numpy(action), tau_video.float(), tau_action.float(), is_prefix)
+
+
+def prefix_mask(delays: ArrayLike, horizon: int) -> Tensor:
+    """Returns which of each sample's `horizon` actions [B, K] come before its delay [B], on the CPU."""
+    return torch.from_numpy(np.arange(horizon) < np.asarray(delays)[:, None])
+
+
+def _generator(seed: int, *key: int) -> np.random.Generator:
+    return np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=key)))

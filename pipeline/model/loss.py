@@ -29,7 +29,7 @@ class FlowOutput(NamedTuple):
     @property
     def predicted_actions(self) -> Tensor:
         """The clean, normalised actions [B, M, K, A] that the predicted velocity leads to."""
-        return self.noised_actions - self.noise.tau_action[..., None, None] * self.action_velocity
+        return self.noised_actions - self.noise.tau_of_each_action * self.action_velocity
 
 
 class FlowLoss(Objective):
@@ -58,9 +58,10 @@ class FlowLoss(Objective):
         current = batch.latents[:, :, :1].float()
         future = batch.latents[:, :, 1:].float()
         noised_future = torch.lerp(future, noise.video, noise.tau_video.view(-1, 1, 1, 1, 1))
-        noised_actions = torch.lerp(batch.actions[:, None], noise.action, noise.tau_action[..., None, None])
+        noised_actions = torch.lerp(batch.actions[:, None], noise.action, noise.tau_of_each_action)
         latents = torch.cat([current, noised_future], 2)
-        velocities = model(latents, noised_actions, noise.tau_video, noise.tau_action, batch.conditions)
+        prefix = {} if noise.is_prefix is None else {"is_prefix": noise.is_prefix}
+        velocities = model(latents, noised_actions, noise.tau_video, noise.tau_action, batch.conditions, **prefix)
         return FlowOutput(noise, noised_future, noised_actions, *velocities)
 
     def losses(self, batch: Batch, output: FlowOutput) -> dict[str, Tensor]:
@@ -90,7 +91,9 @@ class FlowLoss(Objective):
         target = output.noise.action - batch.actions[:, None]
         error = (output.action_velocity - target).square().mean(3)  # [B, M, K]
         weighted_error = error * self.action_tau_weight(output.noise.tau_action)[..., None]
-        loss = self.masked_mean(weighted_error.mean(1), batch.action_mask)
+        is_prefix = output.noise.is_prefix
+        is_target = batch.action_mask if is_prefix is None else batch.action_mask & ~is_prefix
+        loss = self.masked_mean(weighted_error.mean(1), is_target)
         if not self._may_lack_values:
             return loss
         # Values that a robot lacks have no error, so this is the mean over its own. Else wide robots would dominate.

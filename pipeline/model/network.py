@@ -62,7 +62,13 @@ class WorldActionModel(nn.Module):
         return [self.video, self.action] if self.has_actions else [self.video]
 
     def forward(
-        self, latents: Tensor, actions: Tensor, tau_video: Tensor, tau_action: Tensor, conditions: Conditions
+        self,
+        latents: Tensor,
+        actions: Tensor,
+        tau_video: Tensor,
+        tau_action: Tensor,
+        conditions: Conditions,
+        is_prefix: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Runs both experts once, as in training. sampler.py runs them for acting.
 
@@ -72,6 +78,7 @@ class WorldActionModel(nn.Module):
             tau_video: The noise level [B] of the future.
             tau_action: The noise level [B, M] of each chunk.
             conditions: The instruction, the state and the robot.
+            is_prefix: Which of the `actions` [B, K] are clean, for a model with `max_delay`. None stands for none.
 
         Returns:
             The float32 velocities of the future [B, C, T - 1, H, W] and of the actions [B, M, K, A]. A velocity
@@ -89,7 +96,8 @@ class WorldActionModel(nn.Module):
         video_kv = self.visible_to_actions(video_kv, latents.shape[2])
 
         action_time = self.action.time_conditioning(tau_action, actions.shape[2])
-        action_velocity = self.action(actions, action_time, self.action.context_kv(context), video_kv, conditions.robot)
+        action_context = self.action.context_kv(context)
+        action_velocity = self.action(actions, action_time, action_context, video_kv, conditions.robot, is_prefix)
         return video_velocity, action_velocity
 
     def context(self, conditions: Conditions) -> Context:

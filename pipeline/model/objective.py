@@ -9,11 +9,11 @@ from torch import Tensor
 from wamkit.configs.extensions import ExtensionPoint
 from wamkit.configs.model import Architecture
 from wamkit.configs.spec import ModelSpec
-from wamkit.pipeline.model.batch import Batch, Conditions, Noise
+from wamkit.pipeline.model.batch import Batch, Noise
 
-# This is `WorldActionModel.forward`: it takes noised latents and actions, their τ, and the conditions, and returns the
-# velocities of the future and of the actions.
-ModelForward = Callable[[Tensor, Tensor, Tensor, Tensor, Conditions], tuple[Tensor, Tensor]]
+# This is `WorldActionModel.forward`: it takes noised latents and actions, their τ, the conditions and perhaps
+# `is_prefix`, and returns the velocities of the future and of the actions.
+ModelForward = Callable[..., tuple[Tensor, Tensor]]
 
 
 class Objective(ABC):

@@ -103,6 +103,7 @@ def denoise(
     side_stream: SideStream = NO_SIDE_STREAM,
     robot: Tensor | None = None,
     padding: Tensor | None = None,
+    is_prefix: Tensor | None = None,
 ) -> Prediction:
     """Takes Euler steps from pure noise to a chunk of actions.
 
@@ -120,6 +121,8 @@ def denoise(
         side_stream: The first action step runs on this, one layer behind the first video pass.
         robot: Each sample's robot [B], which only a model of several needs.
         padding: Where `current` has already been padded [B, 1, 1, H, W], if it has.
+        is_prefix: The rows [B, K] in which `action_noise` holds clean actions in place of noise. They are held as they
+            are, and the other actions continue from them. Only a model with `max_delay` takes it.
     """
     layers = model.architecture.layers
     video_context, action_context = context_kv[:layers], context_kv[layers:]
@@ -164,8 +167,9 @@ def denoise(
         if model.has_actions:
             action_step = schedule.action[k]
             with side_stream.concurrently():
-                action_velocity = model.action(actions, action_step.time, action_context, caches, robot)
-                actions = actions.add(action_velocity, alpha=action_step.delta_tau)
+                action_velocity = model.action(actions, action_step.time, action_context, caches, robot, is_prefix)
+                moved = actions.add(action_velocity, alpha=action_step.delta_tau)
+                actions = moved if is_prefix is None else torch.where(is_prefix[:, None, :, None], actions, moved)
         # A later video pass joins its keys to the current frame's only at its end, so nothing can overlap with it.
         side_stream = NO_SIDE_STREAM
     return Prediction(actions[:, 0], latents[..., :height, :width] if schedule.imagine else None)
@@ -180,6 +184,7 @@ def sample(
     action_noise: Tensor,
     imagine: bool = False,
     padding: Tensor | None = None,
+    is_prefix: Tensor | None = None,
 ) -> Prediction:
     """Calls `denoise` and keeps nothing from one call to the next, which suits weights that are still being trained.
 
@@ -191,9 +196,9 @@ def sample(
         action_noise: Where the actions start [B, K, A].
         imagine: Whether to denoise the whole future too, and return it.
         padding: Where `current` has already been padded [B, 1, 1, H, W], if it has.
+        is_prefix: The rows [B, K] in which `action_noise` holds clean actions, as in `denoise`.
     """
     schedule = SamplingSchedule.build(model, video_noise.shape, action_noise.shape[1], imagine, current.device)
     context_kv = model.context_kv(model.context(conditions))
-    return denoise(
-        model, schedule, context_kv, current, video_noise, action_noise, NO_SIDE_STREAM, conditions.robot, padding
-    )
+    starts = (current, video_noise, action_noise)
+    return denoise(model, schedule, context_kv, *starts, NO_SIDE_STREAM, conditions.robot, padding, is_prefix)

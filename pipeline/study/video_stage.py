@@ -23,6 +23,7 @@ _NEED_ACTIONS = (
     "model.freeze_video",
     "model.future",
     "model.video_steps",
+    "model.max_delay",
     "train.action_lr",
     "train.action_draws",
 )

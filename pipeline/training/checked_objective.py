@@ -1,5 +1,6 @@
 """Runs an objective from outside wamkit, and turns its mistakes into errors before they can spoil a run."""
 
+import inspect
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,12 +13,14 @@ from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.model.batch import Batch, Noise
 from wamkit.pipeline.model.loss import FlowLoss
+from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.objective import Objective
 from wamkit.pipeline.training.extensions import UNTRAINED, load_objective, refuse_trainable_attributes
 from wamkit.pipeline.training.ranks import Ranks
 
 FIRST_NAMES = ("total", "video", "action")
 RESERVED_NAMES = ("video_tau1", "video_noised")  # The trainer logs these as `loss_NAME` itself.
+_FORWARD = inspect.signature(WorldActionModel.forward)
 
 LossFunction = Callable[[nn.Module, Batch, Noise], dict[str, Tensor]]
 
@@ -51,9 +54,11 @@ class CheckedObjective:
     def __call__(self, model: nn.Module, batch: Batch, noise: Noise) -> dict[str, Tensor]:
         """Returns the objective's losses, in an order that is the same on every rank."""
         outputs: list[Tensor] = []
+        prefixes: list[Tensor | None] = []
 
         def forward(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
             velocities = model(*args, **kwargs)
+            prefixes.append(_FORWARD.bind(model, *args, **kwargs).arguments.get("is_prefix"))
             outputs.extend(velocity for velocity in velocities if velocity.requires_grad)
             return velocities
 
@@ -63,6 +68,11 @@ class CheckedObjective:
             self._check_loss(name, loss, batch)
         if torch.is_grad_enabled():
             self._check_gradient(losses["total"], model, outputs)
+            if noise.is_prefix is not None and all(prefix is None for prefix in prefixes):
+                raise UserError(
+                    f"{self._choice} never gives the model is_prefix=noise.is_prefix, so the model would not learn "
+                    "what model.max_delay promises; give it, with clean actions in those rows, or model.max_delay=0"
+                )
             # This gives a zero gradient to weights that the loss does not reach. ZeRO's stages would otherwise treat
             # them differently, and without ZeRO they would miss their weight decay.
             losses["total"] = losses["total"] + 0 * sum(output.sum() for output in outputs)

@@ -9,6 +9,12 @@ from wamkit.pipeline.data.dataset import TrainingData
 
 def check_controls(settings: Settings, dataset: TrainingData) -> None:
     """Raises a UserError if `settings` ask for something that a run on `dataset` cannot do."""
+    horizon = dataset.sets[0].manifest.inputs.horizon
+    if settings.model.max_delay >= horizon:
+        raise UserError(
+            f"model.max_delay={settings.model.max_delay} leaves nothing to predict in a chunk of {horizon} actions; "
+            f"a robot that never pauses can use at most {horizon // 2}"
+        )
     if not dataset.robots:
         _check_video_alone(settings)
     elif settings.model.freeze_video and not all(pool.has_actions for pool in dataset.training):
@@ -27,6 +33,7 @@ def _check_video_alone(settings: Settings) -> None:
         raise UserError(f"this run has video and no actions, so {cause} leaves nothing to train; leave it out")
     void = {
         "model.future": model.future != "noise",
+        "model.max_delay": model.max_delay > 0,
         "train.action_lr": train.action_lr is not None,
         "train.action_draws": train.action_draws > 1,
     }

@@ -149,8 +149,8 @@ def _describe_changes(old: ModelSpec, new: ModelSpec) -> list[str]:
         lines.append("  it has seen only video, so the action expert is resized from its video expert")
     if old.inputs.action_dim and not new.inputs.action_dim:
         lines.append("  this run has only video, so the action expert is left out")
-    before = old.architecture.model_dump()
-    now = new.architecture.model_dump()
+    before = dict(old.architecture)
+    now = dict(new.architecture)
     lines += [f"  model.{key}: {before[key]} → {now[key]}" for key in now if before[key] != now[key]]
     if not (old.robots or new.robots) and _describe_cameras(old.inputs) != _describe_cameras(new.inputs):
         lines.append(f"  input: {_describe_cameras(old.inputs)} → {_describe_cameras(new.inputs)}")

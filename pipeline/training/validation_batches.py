@@ -48,7 +48,7 @@ def shared_batches(
     )
     for place, count in zip(places, pieces_in_batch, strict=True):
         batches, noises = zip(*(next(pieces) for _ in range(count)), strict=True)
-        noise = Noise._make(map(torch.cat, zip(*noises, strict=True)))
+        noise = Noise(*map(torch.cat, zip(*map(Noise.tensors, noises), strict=True)))
         yield _concatenate(batches), noise, torch.tensor(place) < total
 
 

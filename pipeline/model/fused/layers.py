@@ -48,6 +48,7 @@ class FusedLayers:
         context_kv: Iterable[KeysValues],
         video_kv: Sequence[KeysValues] | None = None,
         kv_only_groups: int = 0,
+        is_prefix: Tensor | None = None,
     ) -> tuple[Tensor, list[KeysValues]]:
         """Does what `Expert._run_blocks` does, for a batch whose samples share one `time`, as they do in a sampler."""
         batch, groups, tokens, _ = x.shape
@@ -56,9 +57,10 @@ class FusedLayers:
         stream = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         modulation = self.modulation + time.modulation[0]
         rope = time.rope.contiguous()
+        is_prefix = None if is_prefix is None else is_prefix.contiguous()
 
         def norm(update: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None) -> Tensor:
-            return add_and_norm(stream, update, gate, shift, scale, x.dtype)
+            return add_and_norm(stream, update, gate, shift, scale, x.dtype, is_prefix)
 
         layer_kvs = []
         # Each residual is added by the norm that comes after it, so a layer's last one is added in the next layer.

@@ -18,6 +18,7 @@ def _add_and_norm(
     gate: tl.tensor,
     shift: tl.tensor,
     scale: tl.tensor,
+    is_prefix: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     G: tl.constexpr,
@@ -33,6 +34,8 @@ def _add_and_norm(
     column = tl.arange(0, triton.next_power_of_2(D))
     is_column = column < D
     wait_for_inputs(OVERLAP)
+    if is_prefix is not None:
+        group = tl.where(tl.load(is_prefix + row), 0, 1)
 
     # All loads come before the first store, so that they are in flight together.
     x = tl.load(stream + row * D + column, is_column, 0.0)
@@ -60,6 +63,7 @@ def add_and_norm(
     shift: Tensor | None,
     scale: Tensor | None,
     dtype: torch.dtype,
+    is_prefix: Tensor | None = None,
 ) -> Tensor:
     """Adds gate · update to the residual stream in place, and returns LayerNorm(stream) · scale + shift.
 
@@ -70,6 +74,7 @@ def add_and_norm(
         shift: A vector for each group [G, D], or one for all [D].
         scale: Laid out like `shift`. With None for both, there is no norm, and the stream is only cast.
         dtype: The type of the result, which is [B·G·N, D].
+        is_prefix: Which tokens [B, N] of the only group are clean. With it, the vectors are [2, D], with theirs first.
     """
     batch, groups, tokens, width = stream.shape
     rows = batch * groups * tokens
@@ -78,7 +83,7 @@ def add_and_norm(
     # A warp with no columns of its own would read another's, while that one writes them.
     warps = min(8, triton.cdiv(triton.next_power_of_2(width), 32))
     _add_and_norm[(rows,)](
-        stream, update, gate, shift, scale, out, rows,
+        stream, update, gate, shift, scale, is_prefix, out, rows,
         groups, tokens, width, parts, _group_stride(gate), _group_stride(scale),
         num_warps=warps, **launch_options(out.device),
     )  # fmt: skip

@@ -143,6 +143,8 @@ def _inputs_and_outputs(spec: ModelSpec) -> str:
     rows = [] if spec.robots else _robot_rows(spec.inputs)
     rows.append(("Encoders", spec.inputs.encoders.name))
     rows.append(("Sampling", f"{architecture.action_steps} steps; shifts {shifts}"))
+    if architecture.max_delay:
+        rows.append(("Real-time chunking", f"delays of up to {architecture.max_delay} actions"))
     sections = ["## Inputs and outputs", _table(["Name", "Form"], rows)]
     for robot in spec.robots:
         sections += [f"### Robot {_escape(robot.name)}", _table(["Name", "Form"], _robot_rows(robot.inputs))]

@@ -48,20 +48,28 @@ class ModelConfig(Frozen):
     weights_hash: str  # SHA-256 of the tensors' names and bytes, whatever files they are in
     files: list[Annotated[str, Field(pattern=r"^model[\w.-]*\.safetensors$")]]
 
-    def acting_spec(self, video_steps: int | None) -> ModelSpec:
-        """Returns the spec, changed to take `video_steps` video passes for each chunk if that is given."""
+    def acting_spec(self, video_steps: int | None, action_steps: int | None = None) -> ModelSpec:
+        """Returns the spec, changed to take those numbers of video passes and of steps for each chunk, if given."""
         stored = self.spec.architecture
-        if video_steps in (None, stored.row.video_steps):
-            return self.spec
-        changed = validate(Architecture, stored.model_dump() | {"video_steps": video_steps})
-        return self.spec.model_copy(update={"architecture": changed})
+        steps = {"video_steps": video_steps, "action_steps": action_steps}
+        values = stored.model_dump() | {key: value for key, value in steps.items() if value is not None}
+        changed = validate(Architecture, values)
+        # A `video_steps` that the model would take anyway must not give it another id.
+        without = changed.model_copy(update={"video_steps": stored.video_steps})
+        return self.spec.model_copy(update={"architecture": without if without.row == changed.row else changed})
 
-    def identity(self, precision: ActingPrecision | None, clip: bool, video_steps: int | None = None) -> dict[str, str]:
+    def identity(
+        self,
+        precision: ActingPrecision | None,
+        clip: bool,
+        video_steps: int | None = None,
+        action_steps: int | None = None,
+    ) -> dict[str, str]:
         """Returns the `weights_hash` and `model_id` that results record, for the model as loaded with these options.
 
         The same weights act differently with other shifts, statistics or precision, so the id covers all of those.
         """
-        spec = self.acting_spec(video_steps).model_dump(exclude_defaults=True)
+        spec = self.acting_spec(video_steps, action_steps).model_dump(exclude_defaults=True)
         acting = [self.weights_hash, spec, precision or self.precision, clip]
         robot = {"robot": self.origin.robot} if self.origin.robot else {}
         digest = hashlib.sha256(json.dumps([*acting, *robot.values()], sort_keys=True).encode()).hexdigest()
@@ -196,6 +204,7 @@ def describe_model(url: str) -> dict[str, Any]:
         "paradigm": spec.architecture.paradigm,
         **({"robots": robots} if robots else _describe_robot(spec.inputs, spec.scaling)),
         **spec.inputs.window,
+        **spec.architecture.model_dump(include={"max_delay"}),
         "encoders": spec.inputs.encoders.name,
         **config.model_dump(include={"parameters", "precision", "weights_hash"}),
         "origin": config.origin.kind,

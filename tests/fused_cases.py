@@ -19,6 +19,7 @@ CASES = {
     "latent": (ODD | {"paradigm": "latent"}, 2),
     "explicit": (ODD | {"paradigm": "explicit", "action_steps": 2}, 1),
     "few rows": (TILED | {"inputs": {"horizon": 24}}, 2),
+    "prefixes": (TILED | {"inputs": {"horizon": 8}, "max_delay": 5}, 2),
 }
 
 
@@ -26,9 +27,14 @@ def error(architecture, batch, device="cpu", change=lambda model: None, **option
     """Of the actions, against how far the model moved them; and the kind of layers that the action expert got."""
     spec = make_spec(**architecture)
     scenes = [Observation(**observe(spec, seed)) for seed in range(batch)]
+    if delay := spec.architecture.max_delay:  # The scenes get different delays.
+        prefix = np.linspace(-1, 3, 7 * delay).reshape(delay, 7)
+        scenes = [scene._replace(prev_chunk_left_over=prefix, inference_delay=delay >> scene.seed) for scene in scenes]
     want = policy_of(spec).act_batch(scenes)
     policy = policy_of(spec, device, compile=False, **options)
     noise = 1 + 2 * np.stack([policy.noise(scene.seed)[1] for scene in scenes])
+    for scene, start, chunk in zip(scenes, noise, want, strict=True):
+        start[: scene.inference_delay] = chunk[: scene.inference_delay]
 
     def distance():
         return float(np.linalg.norm(policy.act_batch(scenes) - want) / np.linalg.norm(want - noise))

@@ -34,6 +34,8 @@ def act(batch, fp8, **architecture):
         sampler.use_fused_layers(batch, video=True, action=True)
         frames, noise = torch.empty(batch, LATENT_CHANNELS, *LATENTS).split([1, LATENTS[0] - 1], 2)
         inputs = PolicyInputs(frames, torch.empty(batch, 0), noise, torch.empty(batch, HORIZON, ACTION_DIM))
+        if architecture.max_delay:
+            inputs = inputs._replace(is_prefix=torch.empty(batch, HORIZON, dtype=torch.bool))
         for imagine in (False, True):  # Imagining adds the video passes of `explicit`.
             sampler(inputs, sampler.empty_context(batch), imagine)
 
@@ -67,6 +69,7 @@ def compile_all(sm, batches=(1, 4), **architecture):
         for fp8 in (False, True) if sm >= 89 else (False,):
             for batch in batches:  # 1 takes `FewRowLayers`, and 4 does not.
                 act(batch, fp8, **architecture)
+        act(1, False, **architecture | {"max_delay": 8})  # This adds only variants of the smallest kernel.
     return kernels
 
 

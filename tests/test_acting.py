@@ -17,6 +17,7 @@ from wamkit.checkpoints.folder import read_model
 from wamkit.configs.errors import UserError
 from wamkit.data_prep.encoders import identify_encoders
 from wamkit.launchers.cli import main
+from wamkit.launchers.workflows.model_source import ModelSource, given_options
 from wamkit.pipeline import Observation, Policy
 from wamkit.pipeline.inference import instructions
 from wamkit.pipeline.inference.fast_paths import SECOND_STREAM
@@ -84,7 +85,7 @@ def test_what_is_kept_between_calls_changes_no_action(kind):
     spec = make_spec(layers=2, **KINDS[kind])
     policy, scenes = policy_of(spec), [Observation(**observe(spec, seed)) for seed in range(3)]
     scenes[1] = scenes[1]._replace(instruction="so long that it leaves no padding " * 3)
-    images, states, texts, seeds, _ = zip(*map(policy.prepare, scenes), strict=True)
+    images, states, texts, seeds, *_ = zip(*map(policy.prepare, scenes), strict=True)
     text = pack_text(policy.text.embed(texts), range(3), spec.inputs.text_len)
     conditions = Conditions(*text, torch.stack(states), torch.full((3,), kind != "no state"), torch.zeros(3).long())
     noise = map(torch.stack, zip(*map(policy.noise, seeds), strict=True))
@@ -199,6 +200,35 @@ def test_video_steps_replaces_the_stored_number_and_the_models_id(tmp_path):
     for steps, message in [(3, "exceeds model.action_steps=2"), (0, "greater than 0")]:
         with pytest.raises(UserError, match=message):
             Policy.from_pretrained(stored, video_steps=steps)
+
+
+@pytest.mark.parametrize("paradigm", ["simple", "explicit"])
+def test_action_steps_replaces_the_stored_number_and_the_models_id(tmp_path, paradigm):
+    stored, other = (make_model(tmp_path / str(n), make_spec(paradigm=paradigm, action_steps=n)) for n in (2, 3))
+    source = ModelSource(str(stored), given_options({"action_steps": 3}))
+    got = source.load().act(*SCENES[0])
+    assert np.array_equal(got, Policy.from_pretrained(other).act(*SCENES[0]))
+    assert not np.array_equal(got, Policy.from_pretrained(stored).act(*SCENES[0]))
+    identity = read_model(stored).config.identity
+    assert identity(None, False) == identity(None, False, None, 2) != source.identity()
+    assert source.identity() == read_model(other).config.identity(None, False)
+    assert source.identity() == identity(None, False, 3 if paradigm == "explicit" else 1, 3)
+    # Two video passes are the explicit model's stored number, but no longer what it would take by itself.
+    assert Policy.from_pretrained(stored, video_steps=2, action_steps=3).spec.architecture.row.video_steps == 2
+    with pytest.raises(UserError, match="greater than 0"):
+        Policy.from_pretrained(stored, action_steps=0)
+
+
+def test_one_graph_serves_every_delay_and_is_tried_with_the_longest():
+    spec = make_spec(max_delay=4)
+    left_over = np.full((9, 7), 2.5)
+    scenes = [scene._replace(prev_chunk_left_over=left_over, inference_delay=scene.seed) for scene in SCENES[:5]]
+    want, policy = policy_of(spec).act_batch(scenes), policy_of(spec)
+    tape = taped(policy)
+    policy.warm_up(1)
+    assert policy.executor.graphs.sizes[1].inputs.is_prefix.tolist() == [[k < 4 for k in range(32)]]
+    np.testing.assert_allclose(policy.act_batch(scenes), want, atol=1e-5)
+    assert tape.captures == 1
 
 
 def test_fp8_is_refused_on_a_cpu(tmp_path, capsys):

@@ -20,10 +20,10 @@ def interpreted():
     return json.loads(subprocess.run([sys.executable, script], env=environment, stdout=subprocess.PIPE).stdout)
 
 
-@pytest.mark.parametrize("case", ["simple", "latent", "explicit", "few rows"])
+@pytest.mark.parametrize("case", ["simple", "latent", "explicit", "few rows", "prefixes"])
 def test_fused_layers_give_the_plain_actions(case, interpreted):
     assert interpreted[case]["fused"] < 1e-5
-    assert interpreted[case]["kind"] == ("FewRowLayers" if case == "few rows" else "FusedLayers")
+    assert interpreted[case]["kind"] == ("FewRowLayers" if case in ("few rows", "prefixes") else "FusedLayers")
 
 
 def test_fused_layers_read_fp8_weights(interpreted):
@@ -36,7 +36,9 @@ def test_a_kernel_that_did_nothing_would_show(interpreted):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("case", "fp8"), [("explicit", False), ("simple", False), ("real", False), ("real", True)])
+@pytest.mark.parametrize(
+    ("case", "fp8"), [("explicit", False), ("simple", False), ("prefixes", False), ("real", False), ("real", True)]
+)
 def test_on_a_gpu_they_are_as_near_float32_as_the_plain_blocks(case, fp8):
     from fused_cases import CASES, error
 

@@ -1,9 +1,14 @@
 """`model.max_delay`: the model, the noise, the loss and the sampler with a clean prefix of actions."""
 
+import logging
+
 import pytest
 import torch
 from made_models import KINDS, lively_weights, make_spec
+from ranks import assert_agree, assert_same_bits, job, launch
 
+import wamkit
+from wamkit.checkpoints.folder import describe_model
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
 from wamkit.pipeline.model.flow import draw_noise, prefix_mask
@@ -109,3 +114,40 @@ def test_an_objective_that_ignores_the_prefix_cannot_train_a_model_that_promises
     assert total(IgnoresThePrefix, PLAIN).requires_grad and total(FlowLoss, DELAYED).requires_grad
     with pytest.raises(UserError, match="never gives the model is_prefix"):
         total(IgnoresThePrefix, DELAYED)
+
+
+def test_fine_tuning_adds_it_to_a_model_without_it(small_run, tmp_path, caplog):
+    def train(name, *words):
+        words = [*small_run, f"run.dir={tmp_path / name}", "train.steps=1", "parallel.zero=0", *words]
+        wamkit.train(load_settings("tiny", words))
+        return describe_model(str(tmp_path / name))
+
+    assert "max_delay" not in train("plain")
+    with caplog.at_level(logging.INFO, "wamkit"):
+        assert train("tuned", f"model.init={tmp_path / 'plain'}", "model.max_delay=8")["max_delay"] == 8
+    assert "reinitialised: nothing" in caplog.text and "model.max_delay: 0 → 8" in caplog.text
+    for name, words, message in [
+        ("plain", ["model.max_delay=8"], "was trained with other settings"),
+        ("long", ["model.max_delay=32"], "leaves nothing to predict"),
+        ("video", ["model.max_delay=8", "data.video_only=all"], "model.max_delay would have no effect"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            train(name, *words)
+
+
+@pytest.mark.slow
+def test_every_layout_trains_the_same_model_and_resumes_it(small_run, tmp_path):
+    layouts = {
+        "zero-1-loader-process": ["parallel.zero=1", "data.workers=1"],
+        "zero-2-offload-compiled": ["parallel.zero=2", "parallel.offload=true", "train.compile=true"],
+        "zero-3-recompute": ["parallel.zero=3", "train.activation_checkpointing=true"],
+        "tensor-2": ["parallel.tensor=2"],
+    }
+    common = [*small_run, "model.max_delay=10", "train.action_draws=2", "train.steps=10", "train.micro_batch=2"]
+    jobs = [job(tmp_path / name, *common, *words, backend="aot_eager") for name, words in layouts.items()]
+    jobs += [job(tmp_path / "resumed", *common, *layouts["tensor-2"], stop_after=step) for step in (4, None)]
+    launch(1, [job(tmp_path / "one", *common, "train.micro_batch=8")])
+    launch(2, jobs)
+    for name in layouts:
+        assert_agree(tmp_path / name, tmp_path / "one")
+    assert_same_bits(tmp_path / "resumed", tmp_path / "tensor-2")

@@ -68,6 +68,7 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     option("--precision", choices=["fp32", "bf16", "fp8"], help="(default: as stored)")
     option("--attention", choices=get_args(AttentionBackend), help="the attention kernels on a GPU (default: auto)")
     option("--video-steps", type=int, metavar="N", help="video passes for each chunk (default: as stored)")
+    option("--action-steps", type=int, metavar="N", help="denoising steps for each chunk (default: as stored)")
     option("--encoders", metavar="DIR", help="a folder that stands in for the encoders' Hub name")
     option("--clip", action="store_true", help="hold actions to the range seen in training")
     option("--allow-padding", action="store_true", help="for a model trained on frames with black bars")

@@ -21,6 +21,7 @@ LOADING_OPTIONS = (
     "precision",
     "attention",
     "video_steps",
+    "action_steps",
     "encoders",
     "clip",
     "allow_padding",
@@ -73,7 +74,7 @@ class ModelSource:
             config = self.folder.config
             # The step comes first, so that it is what an evaluation names when it refuses a run that has gone on.
             step = {"checkpoint_step": config.origin.step} if self.folder.checkpoint else {}
-            return step | config.identity(get("precision"), bool(get("clip")), get("video_steps"))
+            return step | config.identity(get("precision"), bool(get("clip")), get("video_steps"), get("action_steps"))
         with self.connect() as remote:
             if remote.metadata.get("preset", preset) != preset:
                 raise UserError(f"this benchmark needs {self.url} to be started with --preset {preset}")

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> Figures:
     device = choose_device(settings.launch.device)
     policy = random_policy(settings, spec, device)
     act_seconds = _time_acting(policy)
-    images, state, prompt, _ = random_observation(spec)
+    images, state, prompt, *_ = random_observation(spec)
     reset_peak_memory(device)
     server = Server(spec, ServeSettings(port=0, max_batch=1))
     with server.running(policy), ProcessPoolExecutor(1, get_context("spawn")) as client:

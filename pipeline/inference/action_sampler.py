@@ -6,7 +6,7 @@ only the batch size varies in its shapes, so it can be traced or captured whole.
 The letters in shapes are those of model/batch.py, and Y counts the layers of both experts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,7 +27,16 @@ class PolicyInputs(NamedTuple):
     frames: Tensor  # uint8 [B, 3, 1, height, width], or latents [B, C, 1, H, W] for a sampler without an encoder
     state: Tensor  # [B, S], normalised
     video_noise: Tensor  # [B, C, T - 1, H, W]
-    action_noise: Tensor  # [B, K, A]
+    action_noise: Tensor  # [B, K, A]; the rows of a prefix hold its normalised actions instead
+    is_prefix: Tensor | None = None  # [B, K] bool, for a model with `max_delay`
+
+    def tensors(self) -> list[Tensor]:
+        """Returns the fields that are not None."""
+        return [tensor for tensor in self if tensor is not None]
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "PolicyInputs":
+        """Returns these inputs with `function` applied to each tensor."""
+        return PolicyInputs(*map(function, self.tensors()))
 
 
 class ActionSampler:
@@ -111,13 +120,14 @@ class ActionSampler:
                 context[:, :, :, -1] = self._project(self.model.proprio_encoder(inputs.state.to(self.dtype)))
         layers = [KeysValues(*layer.unbind()) for layer in context.unbind()]
         schedule = self._imagine_schedule if imagine else self._act_schedule
-        return denoise(self.model, schedule, layers, current, inputs.video_noise, inputs.action_noise, side_stream)
+        starts = (current, inputs.video_noise, inputs.action_noise)
+        return denoise(self.model, schedule, layers, *starts, side_stream, is_prefix=inputs.is_prefix)
 
     def run(self, inputs: PolicyInputs, text_kvs: Sequence[Tensor], imagine: bool = False) -> Prediction:
         """Samples without a CUDA graph, given each sample's `text_kv`. The `inputs` may be on any device."""
         context = self.empty_context(len(text_kvs))
         self.fill_context(context, text_kvs)
-        return self(PolicyInputs(*(tensor.to(self.device) for tensor in inputs)), context, imagine)
+        return self(inputs.map(lambda tensor: tensor.to(self.device)), context, imagine)
 
     def _project(self, rows: Tensor) -> Tensor:
         """Maps rows [R, E] to keys and values [Y, 2, R, h, d]. No row's result depends on another row."""

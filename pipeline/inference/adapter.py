@@ -12,7 +12,7 @@ from wamkit.data_prep.sources.base import match_camera, same_rate
 from wamkit.pipeline.inference import wire
 from wamkit.pipeline.inference.noise import TorchSeed
 from wamkit.pipeline.inference.observation import Observation
-from wamkit.pipeline.inference.presets import REQUEST_KEYS, ServePreset, load_preset, refuse_unknown_keys
+from wamkit.pipeline.inference.presets import REQUEST_KEYS, SHARED_KEYS, ServePreset, load_preset, refuse_unknown_keys
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,8 @@ class ClientAdapter:
             raise UserError("the request has no `prompt`; send one, or start the server with --prompt")
         images = {camera: self._frame(name, sent_images) for camera, name in self.cameras.items()}
         state = request.get("observation/state", request.get("state")) if self.spec.inputs.state_dim else None
-        return Observation(images, state, prompt, self._seed(request))
+        prefix = (request.get("prev_chunk_left_over"), request.get("inference_delay", 0))
+        return Observation(images, state, prompt, self._seed(request), *prefix)
 
     def reply(self, actions: np.ndarray) -> dict[str, Any]:
         """Returns the message that gives a client its `actions`."""
@@ -78,6 +79,7 @@ class ClientAdapter:
             **inputs.model_dump(include={"fps", "action_dim", "state_dim"}),
             **inputs.model_dump(mode="json", include={"action_names", "state_names"}, exclude_defaults=True),
             "action_horizon": inputs.horizon,
+            "max_delay": self.spec.architecture.max_delay,
         }
         own = self._require_dict("metadata", self.preset.metadata())
         if clashes := sorted(shared.keys() & own.keys()):
@@ -86,9 +88,10 @@ class ClientAdapter:
         return shared | {"converts_gripper": False} | own
 
     def _decode(self, message: dict[str, Any]) -> dict[str, Any]:
-        # These bypass the preset, so that one which builds a new request cannot drop them.
-        noise_options = {key: message[key] for key in ("seed", "noise") if key in message}
-        rest = {key: value for key, value in message.items() if key not in noise_options}
+        shared = {key: message[key] for key in SHARED_KEYS if key in message}
+        rest = {key: value for key, value in message.items() if key not in shared}
+        if shared.get("prev_chunk_left_over") is not None:
+            shared["prev_chunk_left_over"] = self._decode_prefix(shared["prev_chunk_left_over"])
         try:
             request = self.preset.decode_request(rest)
         except KeyError as error:
@@ -96,7 +99,14 @@ class ClientAdapter:
                 f"the preset {self.preset.name} looks for the key {error!s:.60}, "
                 f"and the request has {format_list(message) or 'none':.300}"
             ) from None
-        return self._require_dict("decode_request", request) | noise_options
+        return self._require_dict("decode_request", request) | shared
+
+    def _decode_prefix(self, sent: Any) -> np.ndarray:
+        try:
+            rows = np.array(sent, np.float64)
+            return self.preset.decode_prefix(rows, self.metadata) if rows.size else rows
+        except (TypeError, ValueError, IndexError) as error:
+            raise UserError(f"prev_chunk_left_over should be rows of an earlier reply ({error!s:.100})") from None
 
     def _require_dict(self, method: str, result: object) -> dict[str, Any]:
         if not isinstance(result, dict):

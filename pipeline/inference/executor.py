@@ -21,6 +21,7 @@ from wamkit.pipeline.inference.noise import draw_noise
 from wamkit.pipeline.inference.observation import PreparedObservation
 from wamkit.pipeline.model.attention_backends import use_attention
 from wamkit.pipeline.model.compile import RECOMPILE_LIMIT, compile_blocks
+from wamkit.pipeline.model.flow import prefix_mask
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.runtime.compile_cache import compile_cache
 
@@ -129,14 +130,20 @@ class ChunkExecutor:
 
     def collate(self, batch: Sequence[PreparedObservation], imagine: bool = False) -> PolicyInputs:
         """Stacks `batch` and draws its noise. With `imagine`, the future gets noise even if acting does not read it."""
-        images, states, _, seeds, _ = zip(*batch, strict=True)
+        images, states, _, seeds, _, prefixes = zip(*batch, strict=True)
         frames = torch.stack(images)[:, :, None]
         if self.sampler.video is None:
             frames = self._video.encode(frames)
         needs_future = imagine or self.sampler.model.sees_future
         noises = [draw_noise(seed, self._spec.inputs, needs_future) for seed in seeds]
         video_noise, action_noise = map(torch.stack, zip(*noises, strict=True))
-        return PolicyInputs(frames, torch.stack(states), video_noise, action_noise)
+        inputs = PolicyInputs(frames, torch.stack(states), video_noise, action_noise)
+        if not self._spec.architecture.max_delay:
+            return inputs
+        is_prefix = prefix_mask([len(prefix.raw) if prefix else 0 for prefix in prefixes], self.sampler.horizon)
+        if is_prefix.any():
+            action_noise[is_prefix] = torch.cat([prefix.normalized for prefix in prefixes if prefix])
+        return inputs._replace(is_prefix=is_prefix)
 
     @contextmanager
     def _exclusive_inference(self) -> Iterator[None]:

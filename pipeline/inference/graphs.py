@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from wamkit.pipeline.inference.action_sampler import ActionSampler, PolicyInputs
 from wamkit.pipeline.inference.fast_paths import FUSED_ACTION, FUSED_VIDEO, SECOND_STREAM, Trial, choose_fast_paths
+from wamkit.pipeline.model.flow import prefix_mask
 from wamkit.pipeline.model.streams import NO_SIDE_STREAM, CudaSideStream, SideStream
 
 TIMED_REPLAYS = 5
@@ -105,8 +108,11 @@ class ChunkGraphs:
         shared_context = self._sampler.empty_context(largest).normal_(generator=generator)
         # The largest comes first, since the others then fit in its working memory.
         for size in sorted(sizes - self.sizes.keys(), reverse=True):
-            inputs = PolicyInputs(*(_random_like(tensor, size, generator) for tensor in example))
-            pinned = PolicyInputs(*map(_host_buffer_like, inputs))
+            inputs = example.map(partial(_random_like, size=size, generator=generator))
+            if inputs.is_prefix is not None:  # The first sample has the longest delay, and the others shorter ones.
+                delays = np.linspace(self._sampler.model.architecture.max_delay, 0, size, dtype=int)
+                inputs.is_prefix.copy_(prefix_mask(delays, self._sampler.horizon))
+            pinned = inputs.map(_host_buffer_like)
             context = shared_context[:, :, :size]
             try_paths = partial(self._try, inputs, context)
             paths = choose_fast_paths(self._offered, try_paths, self._tolerance, wins.setdefault(str(size), {}))
@@ -117,7 +123,7 @@ class ChunkGraphs:
         actions = []
         for start in range(0, len(text_kvs), self.largest):
             part = slice(start, start + self.largest)
-            actions.append(self._replay(PolicyInputs(*(tensor[part] for tensor in inputs)), text_kvs[part]))
+            actions.append(self._replay(inputs.map(itemgetter(part)), text_kvs[part]))
         return torch.cat(actions)
 
     def _try(self, inputs: PolicyInputs, context: Tensor, paths: list[str]) -> Trial:
@@ -125,7 +131,9 @@ class ChunkGraphs:
         self._last_trial = replay = self._record(inputs, context, paths)
 
         def movement() -> Tensor:
-            return (replay() - inputs.action_noise).cpu()
+            moved = (replay() - inputs.action_noise).cpu()
+            # A prefix never moves, and would only shrink the distance that the tolerance is a share of.
+            return moved if inputs.is_prefix is None else moved[~inputs.is_prefix.cpu()]
 
         # A kernel that ran too early would read what the last replay left, so that one gets other inputs.
         _invert(inputs)
@@ -148,7 +156,9 @@ class ChunkGraphs:
         # Spare samples hold what earlier calls left there. That is harmless, since no sample reads another.
         graph = self.sizes[min(size for size in self.sizes if size >= count)]
         self._sampler.fill_context(graph.context, text_kvs)
-        for tensor, pinned, buffer in zip(inputs, graph.pinned, graph.inputs, strict=True):
+        for tensor, pinned, buffer in zip(
+            inputs.tensors(), graph.pinned.tensors(), graph.inputs.tensors(), strict=True
+        ):
             source = tensor if tensor.is_cuda else pinned[:count].copy_(tensor)
             buffer[:count].copy_(source, non_blocking=True)
         # This is the only wait for the GPU. After it, the next call may write to every buffer.
@@ -162,7 +172,7 @@ def _random_like(example: Tensor, size: int, generator: torch.Generator) -> Tens
 
 def _invert(inputs: PolicyInputs) -> None:
     """Changes all `inputs` in place. A second call restores them."""
-    for tensor in inputs:
+    for tensor in inputs.tensors():
         tensor.neg_() if tensor.is_floating_point() else tensor.bitwise_not_()
 
 

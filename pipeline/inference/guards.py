@@ -1,13 +1,14 @@
 """Catches what is well formed but wrong: a state in other units, padded frames, and actions that are not finite."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from wamkit.configs.errors import UserError, format_list
-from wamkit.configs.spec import ModelSpec
+from wamkit.configs.spec import ModelSpec, Statistics
 from wamkit.pipeline.data.normalization import Normalizer, OutlierDetector, value_label
 
 log = logging.getLogger(__name__)
@@ -42,12 +43,16 @@ class StateNormalizer:
         return self._normalizer.normalize(state)
 
     def _describe(self, values: np.ndarray, mask: np.ndarray) -> str:
-        lines = []
-        for index in np.flatnonzero(mask).tolist():
-            label = value_label("state", self._names, index)
-            seen = f"{self._statistics.min[index]:.4g} to {self._statistics.max[index]:.4g}"
-            lines.append(f"{label} is {values[index]:.4g} (seen: {seen})")
-        return format_list(lines, 3)
+        return describe_values("state", self._names, self._statistics, values, mask)
+
+
+def describe_values(part: str, names: Sequence[str], seen: Statistics, values: np.ndarray, mask: np.ndarray) -> str:
+    """Returns in words the `values` under `mask`, with their ranges in the data. `part` is "action" or "state"."""
+    lines = []
+    for index in np.flatnonzero(mask).tolist():
+        label = value_label(part, names, index)
+        lines.append(f"{label} is {values[index]:.4g} (seen: {seen.min[index]:.4g} to {seen.max[index]:.4g})")
+    return format_list(lines, 3)
 
 
 def require_finite(actions: np.ndarray) -> np.ndarray:

@@ -31,6 +31,7 @@ def load_parts(
     text_device: str | torch.device | None,
     precision: ActingPrecision | None,
     video_steps: int | None,
+    action_steps: int | None,
     encoders: str | os.PathLike[str] | None,
 ) -> PolicyParts:
     """Checks the arguments, which are those of `Policy.from_pretrained`, and then loads the weights of `folder`."""
@@ -41,7 +42,7 @@ def load_parts(
         require_acting_fp8("precision=fp8", device)
         precision = "bf16"  # The policy quantizes a bf16 model.
     dtype = DTYPES[precision or folder.config.precision]
-    spec = folder.config.acting_spec(video_steps)
+    spec = folder.config.acting_spec(video_steps, action_steps)
     encoder_folder = os.fspath(encoders) if encoders else None
     if encoder_folder and spec.inputs.encoders.name == TINY:
         raise UserError(f"{folder.url} has the built-in tiny encoders, which no folder stands in for; leave it out")

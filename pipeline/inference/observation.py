@@ -12,6 +12,7 @@ from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.spec import Inputs, ModelSpec
 from wamkit.data_prep.images import tile_images
 from wamkit.pipeline.inference.guards import StateNormalizer, refuse_padding
+from wamkit.pipeline.inference.prefix import Prefix, PrefixNormalizer
 
 MAX_INSTRUCTION = 10_000  # This counts characters, of which the model reads about 500.
 
@@ -24,12 +25,16 @@ class Observation(NamedTuple):
         state: The robot's state in the units of the training data, or None for a model that reads none.
         instruction: What the robot should do.
         seed: Fixes the noise. Without one, the noise is new each time.
+        prev_chunk_left_over: The previous chunk's actions [rows, action size] from this observation's time on.
+        inference_delay: How many of those the robot executes before the new chunk arrives.
     """
 
     images: Mapping[str, ArrayLike]
     state: ArrayLike | None
     instruction: str
     seed: int | None = None
+    prev_chunk_left_over: ArrayLike | None = None
+    inference_delay: int = 0
 
 
 class PreparedObservation(NamedTuple):
@@ -40,6 +45,7 @@ class PreparedObservation(NamedTuple):
     instruction: str
     seed: int | None
     raw_state: Tensor  # [S], in the robot's units and never clamped, since relative actions are added to it
+    prefix: Prefix | None = None
 
 
 def blank_observation(spec: ModelSpec, instruction: str) -> Observation:
@@ -49,9 +55,13 @@ def blank_observation(spec: ModelSpec, instruction: str) -> Observation:
 
 
 def prepare_observation(
-    observation: Observation, inputs: Inputs, normalize_state: StateNormalizer, allow_padding: bool
+    observation: Observation,
+    inputs: Inputs,
+    normalize_state: StateNormalizer,
+    normalize_prefix: PrefixNormalizer,
+    allow_padding: bool,
 ) -> PreparedObservation:
-    """Checks `observation` against the model's `inputs`, tiles its cameras, and normalises its state.
+    """Checks `observation` against the model's `inputs`, tiles its cameras, and normalises its state and prefix.
 
     Raises:
         UserError: Something is missing, malformed or far from the training data. Frames with black bars are refused
@@ -60,7 +70,7 @@ def prepare_observation(
     cameras = [tile.camera for tile in inputs.tiles]
     if not isinstance(observation, tuple | list):
         raise UserError(f"a batch should be a list of Observation, and this one holds a {type(observation).__name__}")
-    images, state, instruction, seed = observation
+    images, state, instruction, seed, left_over, delay = Observation(*observation)
     if not isinstance(images, Mapping):
         raise UserError(f"images should be a dict with a frame for each of {format_list(cameras)}")
     if missing := [camera for camera in cameras if camera not in images]:
@@ -75,7 +85,9 @@ def prepare_observation(
             refuse_padding(camera, frame)
     image = tile_images(frames, inputs.tiles)
     values = _checked_state(state, inputs.state_dim)
-    return PreparedObservation(image, normalize_state(values), instruction, seed, torch.from_numpy(values))
+    raw_state = torch.from_numpy(values)
+    prefix = normalize_prefix(left_over, delay, raw_state)
+    return PreparedObservation(image, normalize_state(values), instruction, seed, raw_state, prefix)
 
 
 def _checked_frame(camera: str, image: ArrayLike) -> np.ndarray:

@@ -18,6 +18,7 @@ from wamkit.pipeline.inference.guards import StateNormalizer, require_finite
 from wamkit.pipeline.inference.loading import load_parts
 from wamkit.pipeline.inference.noise import draw_noise
 from wamkit.pipeline.inference.observation import Observation, PreparedObservation, prepare_observation
+from wamkit.pipeline.inference.prefix import PrefixNormalizer
 from wamkit.pipeline.model.attention_backends import require_attention
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.runtime.device import explain_out_of_memory
@@ -66,7 +67,7 @@ class Policy:
         self.allow_padding = allow_padding
         self.executor = ChunkExecutor(spec, model, video, text, compile=compile, fp8=fp8, attention=attention)
         self.device = self.executor.device
-        self._state_normalizer = StateNormalizer(spec)
+        self._normalizers = (StateNormalizer(spec), PrefixNormalizer(spec))
         self._action_normalizer = Normalizer(spec.scaling.action, spec.scaling.mode)
 
     @classmethod
@@ -80,6 +81,7 @@ class Policy:
         text_device: str | torch.device | None = None,
         precision: ActingPrecision | None = None,
         video_steps: int | None = None,
+        action_steps: int | None = None,
         encoders: str | os.PathLike[str] | None = None,
         clip: bool = False,
         compile: bool = True,
@@ -96,6 +98,7 @@ class Policy:
             text_device: Where the text encoder runs. The default is `device`, and "cpu" saves 11 GB of GPU memory.
             precision: "fp32", "bf16" or "fp8". The default is the stored precision.
             video_steps: The number of video passes for each chunk, in place of the stored number.
+            action_steps: The number of denoising steps for each chunk, in place of the stored number.
             encoders: A folder that stands in for the encoders' Hub name. It must hold the same weights.
             clip: Whether to hold each action value to the range seen in training.
             compile: Whether, on a GPU, to compile the model and run each chunk as one CUDA graph.
@@ -113,7 +116,7 @@ class Policy:
         fp8 = precision == "fp8"
         folder = read_model(source, revision).for_acting(robot)
         with explain_out_of_memory('text_device="cpu" (--text-device cpu) keeps the 11 GB text encoder off it'):
-            parts = load_parts(folder, device, text_device, precision, video_steps, encoders)
+            parts = load_parts(folder, device, text_device, precision, video_steps, action_steps, encoders)
             return cls(*parts, clip, compile=compile, fp8=fp8, attention=attention, allow_padding=allow_padding)
 
     @property
@@ -135,7 +138,13 @@ class Policy:
         self.executor.warm_up(max_batch)
 
     def act(
-        self, images: Mapping[str, ArrayLike], state: ArrayLike | None, instruction: str, seed: int | None = None
+        self,
+        images: Mapping[str, ArrayLike],
+        state: ArrayLike | None,
+        instruction: str,
+        seed: int | None = None,
+        prev_chunk_left_over: ArrayLike | None = None,
+        inference_delay: int = 0,
     ) -> np.ndarray:
         """Predicts the robot's next actions.
 
@@ -144,6 +153,9 @@ class Policy:
             state: The robot's state in the units of the training data, or None for a model that reads none.
             instruction: What the robot should do.
             seed: Fixes the noise, and so the actions. Without one, the noise is new each time.
+            prev_chunk_left_over: The previous chunk's actions from this observation's time on, as they were returned.
+            inference_delay: How many of those the robot executes while it waits, up to the model's `max_delay`. The
+                result begins with them, and continues from them.
 
         Returns:
             The actions as float32 [horizon, action size], in the units of the training data.
@@ -151,7 +163,7 @@ class Policy:
         Raises:
             UserError: An input is missing, malformed, padded or far from the data, or an action is not finite.
         """
-        return self.act_batch([Observation(images, state, instruction, seed)])[0]
+        return self.act_batch([Observation(images, state, instruction, seed, prev_chunk_left_over, inference_delay)])[0]
 
     def act_batch(self, observations: Sequence[Observation]) -> np.ndarray:
         """Predicts actions for several robots at once. Each gets the actions that it would get alone, up to rounding.
@@ -168,14 +180,20 @@ class Policy:
         return require_finite(self.run([self.prepare(observation) for observation in observations]))
 
     def imagine(
-        self, images: Mapping[str, ArrayLike], state: ArrayLike | None, instruction: str, seed: int | None = None
+        self,
+        images: Mapping[str, ArrayLike],
+        state: ArrayLike | None,
+        instruction: str,
+        seed: int | None = None,
+        prev_chunk_left_over: ArrayLike | None = None,
+        inference_delay: int = 0,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Predicts the actions and the video that goes with them. It takes and refuses the same inputs as `act`.
 
         Returns:
             The actions of `act`, and the tiled cameras at the window's frames as uint8 [frames, height, width, 3].
         """
-        request = self.prepare(Observation(images, state, instruction, seed))
+        request = self.prepare(Observation(images, state, instruction, seed, prev_chunk_left_over, inference_delay))
         actions, video = self.executor.imagine(request)
         return require_finite(self._to_robot_units(actions, [request]))[0], video.numpy()
 
@@ -192,7 +210,7 @@ class Policy:
         Raises:
             UserError: `act` would refuse the observation.
         """
-        prepared = prepare_observation(observation, self.spec.inputs, self._state_normalizer, self.allow_padding)
+        prepared = prepare_observation(observation, self.spec.inputs, *self._normalizers, self.allow_padding)
         # Encoding the text now means that an instruction which the encoder fails on fails alone.
         self.executor.instructions.embedding(prepared.instruction)
         return prepared
@@ -217,8 +235,11 @@ class Policy:
         states = torch.stack([request.raw_state for request in requests])
         learned = self._action_normalizer.unnormalize(normalized)
         actions = to_absolute(learned, states, self.spec.scaling.relative).numpy()
-        if not self.clip:
-            return actions
-        seen = self.spec.scaling.absolute_action
-        # An infinity is a fault to report, so it is not clipped into range.
-        return np.where(np.isfinite(actions), actions.clip(seen.min, seen.max), actions).astype(np.float32)
+        if self.clip:
+            seen = self.spec.scaling.absolute_action
+            # An infinity is a fault to report, so it is not clipped into range.
+            actions = np.where(np.isfinite(actions), actions.clip(seen.min, seen.max), actions).astype(np.float32)
+        for chunk, request in zip(actions, requests, strict=True):
+            if request.prefix:  # The robot is already executing these, so neither rounding nor `clip` may change them.
+                chunk[: len(request.prefix.raw)] = request.prefix.raw
+        return actions

@@ -4,6 +4,7 @@ Evaluation workers import this module, so it must not import torch.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,7 +15,9 @@ from wamkit.configs.serve import ServeSettings
 from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.names import require_own_name
 
-REQUEST_KEYS = ("state", "observation/state", "prompt", "seed", "noise")  # A request has these besides its images.
+# These bypass a preset's `decode_request`, so that one which builds a new request cannot drop them.
+SHARED_KEYS = ("seed", "noise", "prev_chunk_left_over", "inference_delay")
+REQUEST_KEYS = ("state", "observation/state", "prompt", *SHARED_KEYS)  # A request has these besides its images.
 _BUILT_IN_NAMES = ("plain", "libero", "aloha")
 
 
@@ -23,8 +26,8 @@ class ServePreset:
 
     The server works on plain requests, `{"images": {camera: frame}, "state": vector, "prompt": text}`, and on actions,
     all in the units of the training data. Three instance methods translate from and to the client's messages. Two class
-    methods do the reverse, so that `wam eval` and `wam replay` can stand in for the client. A preset never sees `seed`
-    and `noise`, which mean the same for all clients.
+    methods do the reverse, so that `wam eval` and `wam replay` can stand in for the client. `decode_request` never sees
+    the `SHARED_KEYS`, which all clients send under the same names.
 
     Args:
         spec: The description of the served model. It is kept as `self.spec`.
@@ -72,6 +75,24 @@ class ServePreset:
     def encode_reply(self, actions: np.ndarray) -> dict[str, Any]:
         """Returns the message for the client, given the policy's `actions` as float32 [steps, action size]."""
         return {"actions": actions}
+
+    def decode_prefix(self, rows: np.ndarray, metadata: dict[str, Any]) -> np.ndarray:
+        """Returns a client's `prev_chunk_left_over` in the units of the training data.
+
+        The default suits a preset whose replies have the key `actions`, and whose `decode_reply` reverses them.
+
+        Args:
+            rows: Some of the actions of an earlier reply, as `encode_reply` gave them.
+            metadata: What the server sent when the client connected.
+
+        Raises:
+            UserError: The preset changes actions, and this default cannot change them back.
+        """
+        preset = type(self)
+        if _inheritance_depth(preset, "decode_reply") <= _inheritance_depth(preset, "encode_reply"):
+            with suppress(KeyError):
+                return self.decode_reply({"actions": rows}, metadata)
+        raise UserError(f"{preset.__name__} defines encode_reply, so prev_chunk_left_over needs its decode_prefix too")
 
     @classmethod
     def encode_request(cls, images: Mapping[str, np.ndarray], state: np.ndarray | None, prompt: str) -> dict[str, Any]:

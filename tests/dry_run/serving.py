@@ -73,7 +73,7 @@ def count_captures(policy, stack, out):
 
 
 def ask(url, spec, lengths):
-    images, state, _, _ = shapes.random_observation(spec)
+    images, state, *_ = shapes.random_observation(spec)
     with closing(RemotePolicy(url)) as robot:
         for words in lengths:
             robot.infer({"images": images, "state": state, "prompt": "go " * words})
@@ -93,7 +93,8 @@ def main(out, max_batch, *overrides):
         policy.act_batch([shapes.random_observation(spec)] * size)
 
     before = null_cuda.counts()
-    policy.act(*shapes.random_observation(spec))
+    prefix = [[0] * spec.inputs.action_dim] * spec.architecture.max_delay
+    policy.act(*shapes.random_observation(spec)._replace(prev_chunk_left_over=prefix, inference_delay=len(prefix)))
     call = null_cuda.counts() - before
     figures |= {
         "fast_paths": {size: graph.fast_paths for size, graph in policy.executor.graphs.sizes.items()},

@@ -8,6 +8,7 @@ from wamkit.pipeline.inference.fast_paths import FUSED_ACTION, FUSED_VIDEO, SECO
 FP8 = "train.precision=fp8"
 # Name: the largest batch, and settings. Each batch size is compiled apart, so CI has few.
 CASES = {"chunk": (2,), "chunk-fp8": (1, FP8), "serve": (8,), "serve-fp8": (8, FP8)}
+CASES["chunk-delay"] = (1, "model.max_delay=10")
 IN_CI = ("chunk", "chunk-fp8")
 
 

@@ -8,7 +8,6 @@ from wan_folders import TEXT_DIM, make_wan_encoders
 
 from wamkit.data_prep.encoders import identify_encoders
 from wamkit.pipeline import Observation
-from wamkit.pipeline.inference.action_sampler import PolicyInputs
 from wamkit.pipeline.model.streams import CudaSideStream
 
 
@@ -26,7 +25,7 @@ def races(watcher):
 def run_chunk(policy, races):
     """Twice, so that the second run meets memory which the first has freed."""
     inputs = policy.executor.collate([policy.prepare(Observation(**observe(policy.spec)))])
-    inputs = PolicyInputs(*(tensor.cuda() for tensor in inputs))
+    inputs = inputs.map(torch.Tensor.cuda)
     sampler = policy.executor.sampler
     context, side_stream = sampler.empty_context(1), CudaSideStream()
     torch.cuda.synchronize()

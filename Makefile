@@ -88,8 +88,9 @@ gpu-check: $(if $(filter $(BIN)/python,$(RUN)),$(VENV)/.installed-dev)
 	$(RUN) scripts/gpu_check.py $(if $(FASTWAM),--fastwam $(call quote,$(FASTWAM))) $(ARGS)
 
 gpu-dry-run: $(DRY)/stand-in/libcuda.so.1
-	@# A few cases take minutes each, so a worker that runs out of them takes the other's.
-	$(DRY_PYTEST) -n 2 --dist worksteal tests/dry_run tests/test_oracle.py tests/test_private_names.py $(ARGS)
+	@# Tests are handed out one at a time, in the order that tests/dry_run/conftest.py gives them.
+	STAND_IN_NO_TUNING=1 $(DRY_PYTEST) -n 2 --dist load --maxschedchunk 1 \
+	  tests/dry_run tests/test_oracle.py tests/test_private_names.py $(ARGS)
 
 $(DRY)/stand-in/libcuda.so.1: $(DRY)/.installed tests/dry_run/stand_in/runtime.cpp tests/dry_run/stand_in/build.sh
 	tests/dry_run/stand_in/build.sh $(DRY)

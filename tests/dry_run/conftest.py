@@ -1,12 +1,24 @@
-"""Gathers the figures that the tests record, and their failures, into summary.json."""
+"""Orders the cases, and gathers the figures that they record, and their failures, into summary.json."""
 
 import json
 import os
+from itertools import zip_longest
 
 import pytest
-from cases import OUT
+from cases import HERE, OUT
 
 summary = {"failed": {}}
+# Parts of the cases' names, longest case first, so that the workers end together. A new case goes before them all.
+LONGEST = ["wam_run", "[libero-24gb]", "[step]", "[zero-3]", "[chunk]", "streams", "[chunk-fp8]", "older_gpus"]
+
+
+@pytest.hookimpl(trylast=True)  # after the slow cases have been left out
+def pytest_collection_modifyitems(items):
+    cases = [item for item in items if item.path.parent == HERE]
+    cases.sort(key=lambda item: next((place for place, part in enumerate(LONGEST) if part in item.name), -1))
+    # A worker always holds its next test too. If that one is quick, each case goes to the first worker that is free.
+    quick = [item for item in items if item not in cases]
+    items[:] = [item for pair in zip_longest(cases, quick) for item in pair if item]
 
 
 def pytest_runtest_logreport(report):

@@ -30,9 +30,9 @@ def main(out, robots):
     with without_values():
         engine = start_engine(settings, spec_of(settings, robots), RANKS)
         compiled = compiled_so_far()
-        figures = count_step(engine, out.with_suffix(".launches.tsv"))
         for first_robot in range(0, robots, engine.batching.micro_batch):
             take_step(engine, batches_of(engine, seed=first_robot), 1e-4)
+        figures = count_step(engine, out.with_suffix(".launches.tsv"))
     figures |= {"graphs": compiled.graphs, "graph_breaks": graph_breaks()}
     figures["compiled_later"] = sum(compiled_so_far()) - sum(compiled)
     out.write_text(json.dumps(figures, indent=1))

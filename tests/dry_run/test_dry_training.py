@@ -8,6 +8,7 @@ CASES = {
     "step": (8, "H100", "libero"),
     "zero-3": (8, "H100", "libero", "parallel.zero=3"),
     "libero-24gb": (1, "L4", "libero-24gb"),
+    "step-thorough": (8, "H100", "libero", "--thorough"),
     "zero-1": (8, "H100", "libero", "parallel.zero=1"),
     "tensor-2": (8, "H100", "libero", "parallel.tensor=2"),
     "tensor-2-compiled": (8, "H100", "libero", "parallel.tensor=2", "train.compile=true"),

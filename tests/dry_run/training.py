@@ -1,4 +1,7 @@
-"""On the stand-in: steps as the first of RANKS ranks. Usage: training.py OUT.json RANKS PRESET [KEY=VALUE...]"""
+"""On the stand-in: steps as the first of RANKS ranks. Usage: training.py OUT.json RANKS PRESET [KEY=VALUE...]
+
+With --thorough, it tries every length of prompt, and times the host's share of the `libero` preset's step.
+"""
 
 import itertools
 import json
@@ -15,7 +18,7 @@ import null_nccl
 import torch
 import torch.distributed as dist
 from compiling import compiled_so_far, graph_breaks
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from wamkit.checkpoints.store import Progress
 from wamkit.configs.load import load_settings
@@ -34,6 +37,8 @@ from wamkit.pipeline.training.validation import _predict
 
 GPU = torch.device("cuda", 0)
 TIMED_STEPS = 9
+# The compiler chooses by thresholds, which the ends cross, and by what divides a size.
+SOME_LENGTHS = (1, 2, 3, 8, 17, 32, 63, 100)
 
 
 def start_engine(settings, spec, world):
@@ -67,13 +72,14 @@ def without_host_memory():
 
 def batches_of(engine, **options):
     pair = synthetic_batch(engine.spec, engine.batching.micro_batch, draws=engine.action_draws, **options)
-    return itertools.repeat(tree_map(torch.Tensor.pin_memory, pair))
+    return itertools.repeat(tree_map_only(torch.Tensor, torch.Tensor.pin_memory, pair))
 
 
-def batches_with_every_prompt_length(engine):
+def batches_with_growing_prompts(engine, every_length):
     """From one token in the whole batch, to a different prompt of the full length for each sample."""
     (batch, noise), size, inputs = next(batches_of(engine)), engine.batching.micro_batch, engine.spec.inputs
-    for prompts, tokens in [(1, 1), *((size, tokens) for tokens in range(1, inputs.text_len + 1))]:
+    lengths = [tokens for tokens in range(1, inputs.text_len) if every_length or tokens in SOME_LENGTHS]
+    for prompts, tokens in [(1, 1), *((size, tokens) for tokens in [*lengths, inputs.text_len])]:
         embeddings = [torch.zeros(tokens, inputs.text_dim, dtype=torch.bfloat16)] * prompts
         text, index = pack_text(embeddings, [sample % prompts for sample in range(size)], inputs.text_len)
         yield batch._replace(conditions=batch.conditions._replace(text=text, text_index=index)), noise
@@ -86,8 +92,8 @@ def peak_gb():
 
 
 def count_step(engine, log):
+    """It must not be the first step, since ZeRO 3 prefetches only once it has seen the order of the layers."""
     batches = batches_of(engine)
-    take_step(engine, batches, 1e-4)  # ZeRO 3 prefetches only once it has seen the order of the layers.
     peak_gb()
     null_nccl.sent.clear()
     before = null_cuda.counts()
@@ -129,17 +135,16 @@ def host_ratio(engine, settings):
     return round(median(ratios[1:]), 2)
 
 
-def measure(settings, world, out):
+def measure(settings, world, out, thorough):
     spec = ModelSpec.unscaled(settings.model.architecture, assumed_inputs(settings))
     engine = start_engine(settings, spec, world)
     figures = {"planned_gb": estimate(settings, world)["memory_gb"]["total"], "loading_peak_gb": peak_gb()}
     compiled = compiled_so_far()
-    figures |= count_step(engine, out.with_suffix(".launches.tsv"))
-
-    varied = batches_with_every_prompt_length(engine)
+    varied = batches_with_growing_prompts(engine, thorough)
     for first in varied:
         take_step(engine, itertools.chain([first], varied, itertools.repeat(first)), 1e-4)
     figures["longest_prompts_peak_gb"] = peak_gb()
+    figures |= count_step(engine, out.with_suffix(".launches.tsv"))
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         _predict(engine, *next(batches_of(engine)), imagine=True)
     figures["validation_peak_gb"] = peak_gb()
@@ -149,15 +154,15 @@ def measure(settings, world, out):
     figures |= {"graphs": compiled.graphs, "graph_breaks": graph_breaks()}
     figures["compiled_later"] = sum(compiled_so_far()) - sum(compiled)
     figures["reserved_gb"] = round(torch.cuda.max_memory_reserved() / 1e9, 2)
-    if settings == load_settings("libero"):
+    if thorough and settings == load_settings("libero"):
         figures["host_ratio"] = host_ratio(engine, settings)
     return figures
 
 
-def main(out, world, preset, *overrides):
-    settings = load_settings(preset, overrides)
+def main(out, world, preset, *words):
+    settings = load_settings(preset, [word for word in words if word != "--thorough"])
     with without_values(), without_host_memory() if settings.parallel.offload else nullcontext():
-        out.write_text(json.dumps(measure(settings, int(world), out), indent=1))
+        out.write_text(json.dumps(measure(settings, int(world), out, "--thorough" in words), indent=1))
 
 
 if __name__ == "__main__":

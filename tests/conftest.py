@@ -48,6 +48,13 @@ def pytest_collection_finish():
     exit_quickly()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Each workflow ends in a full collection, which should not go through the libraries that earlier files loaded."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     with run_s3(tmp_path_factory.mktemp("s3")) as endpoint:

@@ -11,6 +11,7 @@ import torch
 from wamkit.checkpoints import store
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
+from wamkit.configs.system.processes import exit_quickly
 from wamkit.launchers.local.placement import this_task
 from wamkit.launchers.local.processes import run_processes
 from wamkit.pipeline.model.compile import compile_blocks
@@ -104,6 +105,7 @@ def _rank(rendezvous, cases, index, count):
 
 
 def main():
+    exit_quickly()
     with this_task(load_settings("tiny", ["launch.device=cpu"]).launch) as task:
         run_processes(partial(_rank, task.rendezvous, json.loads(sys.argv[2])), int(sys.argv[1]))
 

@@ -3,8 +3,15 @@
 import subprocess
 import sys
 
+PROGRAM = """
+import atexit, sys, triton
+from wamkit.configs.system.processes import exit_quickly
+atexit.register(lambda: print("last", file=sys.stderr))
+exit_quickly()
+sys.exit("first")
+"""
 
-def test_triton_reports_no_leaks_at_exit_even_after_a_server_froze_its_objects():
-    program = "import gc, triton, wamkit.configs.system.processes as p; p.exit_quickly(); gc.freeze()"
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+
+def test_triton_reports_no_leaks_at_exit_and_no_other_message_is_lost():
+    done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "first\nlast\n")

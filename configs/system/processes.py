@@ -46,15 +46,17 @@ def _run_child(parent: int, target: Callable[..., object], args: tuple[Any, ...]
 
 
 def exit_quickly() -> None:
-    """Has this process skip its last garbage collection, which takes over half a second once torch is loaded."""
+    """Has this process skip its last garbage collection, which takes about a second once torch is loaded."""
     atexit.register(_skip_last_collection)
 
 
 def _skip_last_collection() -> None:
-    if "triton" in sys.modules:  # Its bindings would print a page about each object that was not collected.
-        gc.unfreeze()
-    else:
-        gc.freeze()
+    gc.freeze()
+    if "triton" in sys.modules and sys.stderr is not None:
+        # Its bindings end by listing what was not collected, straight to the descriptor. Python's messages still show.
+        sys.stderr.flush()
+        sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def exit_with_parent(pid: int) -> None:

@@ -22,8 +22,8 @@ class ServeSettings(Frozen):
     )
     preset: Text = Field(
         default="plain",
-        description="The conventions of the robot's client: `plain`, `libero`, `aloha`, another registered name, or "
-        "`module:Name` for a class of your own (docs/extending.md).",
+        description="The conventions of the robot's client: `plain`, `libero`, `aloha`, `droid`, another registered "
+        "name, or `module:Name` for a class of your own (docs/extending.md).",
     )
     prompt: str | None = Field(default=None, description="The instruction for requests that have none.")
     seed: NonNegativeInt | None = Field(
@@ -34,8 +34,10 @@ class ServeSettings(Frozen):
     cameras: CommaList[str] | None = Field(
         default=None, description="The client's names for the model's cameras, in the model's order."
     )
-    camera_size: tuple[PositiveInt, PositiveInt] = Field(
-        default=(480, 640), description="The height and width of an ALOHA's frames before the client pads them."
+    camera_size: tuple[PositiveInt, PositiveInt] | None = Field(
+        default=None,
+        description="The height and width of the robot's frames before the client pads them. If it is unset, it is "
+        "480×640 for `aloha` and 720×1280 for `droid`.",
     )
     reset_pose: tuple[float, ...] = Field(
         default=(0, -0.96, 1.16, 0, -0.3, 0),
@@ -54,6 +56,8 @@ class ServeSettings(Frozen):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.preset != "aloha" and self.model_fields_set & {"camera_size", "reset_pose"}:
-            raise ValueError("--camera-size and --reset-pose are for --preset aloha; add that, or leave them out")
+        if self.camera_size and self.preset not in ("aloha", "droid"):
+            raise ValueError("--camera-size is for --preset aloha or droid; add one of those, or leave it out")
+        if "reset_pose" in self.model_fields_set and self.preset != "aloha":
+            raise ValueError("--reset-pose is for --preset aloha; add that, or leave it out")
         return self

@@ -56,6 +56,21 @@ def aloha(url, state, **cameras):
     return {"actions": actions, "reset_pose": client.get_server_metadata()["reset_pose"] or None}
 
 
+def droid(url, exterior, wrist, joints, gripper, prompt):
+    """Asks for a chunk, with the keys and types of openpi's `examples/droid/main.py`."""
+    from openpi_client.image_tools import resize_with_pad
+
+    client = connect(url)
+    request = {
+        "observation/exterior_image_1_left": resize_with_pad(exterior, 224, 224),
+        "observation/wrist_image_left": resize_with_pad(wrist, 224, 224),
+        "observation/joint_position": np.array(joints.tolist()),
+        "observation/gripper_position": np.array([float(gripper)]),
+        "prompt": str(prompt),
+    }
+    return {"actions": client.infer(request)["actions"], "horizon": client.get_server_metadata()["action_horizon"]}
+
+
 def crowd(url, images, states, prompts, each):
     """Eight robots make `each` good requests apiece, among bad ones and hang-ups."""
     from openpi_client.msgpack_numpy import packb

@@ -52,7 +52,7 @@ def play(benchmark, videos=None):
 def test_ours_are_registered_under_their_own_names():
     for point, names in [
         (BENCHMARKS, ["libero", "libero-plus", "metaworld"]),
-        (SERVE_PRESETS, ["aloha", "libero", "plain"]),
+        (SERVE_PRESETS, ["aloha", "droid", "libero", "plain"]),
     ]:
         assert [point.load(name, "test").name for name in names] == names
 

@@ -294,7 +294,9 @@ def test_the_libero_preset_ignores_other_cameras_and_no_other_key():
 def test_alohas_options_need_its_preset(model, capsys, monkeypatch):
     monkeypatch.setattr("wamkit.pipeline.inference.server._bind", lambda *_: pytest.fail("it would have listened"))
     assert main(["serve", str(model), "--camera-size", "720", "1280"]) == 1
-    assert "are for --preset aloha" in capsys.readouterr().err
+    assert "is for --preset aloha or droid" in capsys.readouterr().err
+    assert main(["serve", str(model), "--preset=droid", "--reset-pose", *"000000"]) == 1
+    assert "--reset-pose is for --preset aloha" in capsys.readouterr().err
 
 
 def test_torch_noise_is_that_of_the_released_evaluation(policy):

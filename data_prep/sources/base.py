@@ -24,6 +24,9 @@ _SYNONYMS = {
     "cam_head": "cam_high",
     "left_camera": "cam_left_wrist",
     "right_camera": "cam_right_wrist",
+    "exterior_1_left": "exterior_image_1_left",
+    "exterior_2_left": "exterior_image_2_left",
+    "wrist_left": "wrist_image_left",
 }
 
 

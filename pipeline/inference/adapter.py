@@ -17,6 +17,10 @@ from wamkit.pipeline.inference.presets import REQUEST_KEYS, SHARED_KEYS, ServePr
 log = logging.getLogger(__name__)
 
 MAX_IMAGE_SIDE = 8192
+_PRESET_HINTS = {
+    "observation/image": "; openpi's LIBERO client needs --preset libero",
+    "observation/exterior_image_1_left": "; openpi's DROID program needs --preset droid",
+}
 
 
 class ClientAdapter:
@@ -36,6 +40,7 @@ class ClientAdapter:
         preset_class = load_preset(settings.preset)
         _check_robot(preset_class, spec.inputs)
         self.preset = preset_class(spec, settings)
+        _warn_of_rate(preset_class, spec.inputs)
         self.cameras = self._match_cameras()
         self.metadata = self._build_metadata()
 
@@ -56,7 +61,7 @@ class ClientAdapter:
 
     def reply(self, actions: np.ndarray) -> dict[str, Any]:
         """Returns the message that gives a client its `actions`."""
-        return self._require_dict("encode_reply", self.preset.encode_reply(actions))
+        return self._require_dict("encode_reply", self.preset.encode_reply(actions[: self.preset.action_horizon]))
 
     def _match_cameras(self) -> dict[str, str]:
         model_cameras = [tile.camera for tile in self.spec.inputs.tiles]
@@ -72,14 +77,16 @@ class ClientAdapter:
 
     def _build_metadata(self) -> dict[str, Any]:
         inputs = self.spec.inputs
+        horizon = self.preset.action_horizon or inputs.horizon
         shared = {
             "preset": self.preset.name,
             "paradigm": self.spec.architecture.paradigm,
             "cameras": list(self.cameras.values()),
             **inputs.model_dump(include={"fps", "action_dim", "state_dim"}),
             **inputs.model_dump(mode="json", include={"action_names", "state_names"}, exclude_defaults=True),
-            "action_horizon": inputs.horizon,
-            "max_delay": self.spec.architecture.max_delay,
+            "action_horizon": horizon,
+            # A longer delay would leave no new action in a reply that the preset has cut.
+            "max_delay": min(self.spec.architecture.max_delay, horizon - 1),
         }
         own = self._require_dict("metadata", self.preset.metadata())
         if clashes := sorted(shared.keys() & own.keys()):
@@ -118,7 +125,7 @@ class ClientAdapter:
     def _images(self, request: dict[str, Any]) -> dict[str, Any]:
         images = request.get("images")
         if not isinstance(images, dict):
-            hint = "; openpi's LIBERO client needs --preset libero" if "observation/image" in request else ""
+            hint = next((hint for key, hint in _PRESET_HINTS.items() if key in request), "")
             raise UserError(f"the request needs `images`, a map with {format_list(self.cameras.values())}{hint}")
         return {str(name): image for name, image in images.items()}
 
@@ -152,5 +159,13 @@ def _check_robot(preset: type[ServePreset], inputs: Inputs) -> None:
             f"--preset {preset.name} is for {action_dim} action and {state_dim} state values, "
             f"and this model has {inputs.action_dim} and {inputs.state_dim}"
         )
+    if inputs.horizon < (preset.action_horizon or 0):
+        raise UserError(
+            f"--preset {preset.name} sends {preset.action_horizon} actions at a time, and this model gives "
+            f"{inputs.horizon}; train with a prepare.horizon of {preset.action_horizon} or more"
+        )
+
+
+def _warn_of_rate(preset: type[ServePreset], inputs: Inputs) -> None:
     if preset.fps and not same_rate(preset.fps, inputs.fps):
         log.warning("the %s client runs at %g Hz; set it to this model's %g", preset.name, preset.fps, inputs.fps)

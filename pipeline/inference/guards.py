@@ -68,7 +68,7 @@ def refuse_padding(camera: str, frame: np.ndarray) -> None:
         if _has_bars(rows):
             raise UserError(
                 f"{camera} is padded with black bars {sides}; send the camera's whole frame, of any size. "
-                "For openpi's ALOHA client, serve with --preset aloha and your cameras' --camera-size. "
+                "For openpi's clients, serve with --preset aloha or droid and your cameras' --camera-size. "
                 "If the training videos had such bars too, give allow_padding=True (--allow-padding)"
             )
 

@@ -18,7 +18,7 @@ from wamkit.pipeline.names import require_own_name
 # These bypass a preset's `decode_request`, so that one which builds a new request cannot drop them.
 SHARED_KEYS = ("seed", "noise", "prev_chunk_left_over", "inference_delay")
 REQUEST_KEYS = ("state", "observation/state", "prompt", *SHARED_KEYS)  # A request has these besides its images.
-_BUILT_IN_NAMES = ("plain", "libero", "aloha")
+_BUILT_IN_NAMES = ("plain", "libero", "aloha", "droid")
 
 
 class ServePreset:
@@ -38,6 +38,8 @@ class ServePreset:
         cameras: The cameras in a decoded request, if they are fixed. The model's cameras are matched to them by name.
         action_dim: The robot's action size. If it is set, a model of another size is refused.
         state_dim: The robot's state size, in the same way. A model that reads no state always fits.
+        action_horizon: The number of steps that the client takes at a time. If it is set, each chunk is cut to it, and
+            a model of shorter chunks is refused.
         fps: The client's control rate. If it is set, a model of another rate gets a warning.
     """
 
@@ -45,6 +47,7 @@ class ServePreset:
     cameras: ClassVar[Sequence[str]] = ()
     action_dim: ClassVar[int | None] = None
     state_dim: ClassVar[int | None] = None
+    action_horizon: ClassVar[int | None] = None
     fps: ClassVar[float | None] = None
 
     def __init__(self, spec: ModelSpec, settings: ServeSettings) -> None:

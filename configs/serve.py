@@ -6,9 +6,6 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from wamkit.configs.base import CommaList, Frozen, Text
 
-# The key is read from the environment, since other users of a machine can read a command line.
-API_KEY = "WAM_API_KEY"
-
 
 class ServeSettings(Frozen):
     """The options of `wam serve`: where it listens, which client it expects, and its limits."""

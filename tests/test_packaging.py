@@ -8,6 +8,7 @@ import pytest
 from support import ROOT, wam
 
 from wamkit.launchers.cli import COMMANDS, main
+from wamkit.launchers.slurm.code_copy import PACKAGES
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
@@ -21,6 +22,10 @@ def test_every_package_is_listed():
         for file in (ROOT / folder).rglob("*.py")
     }
     assert found - {"wamkit.launchers.api"} == set(setuptools["packages"])
+
+
+def test_a_jobs_copy_of_the_code_has_every_package():
+    assert {"wamkit", *(f"wamkit.{name}" for name in PACKAGES)} == set(PROJECT["tool"]["setuptools"]["package-dir"])
 
 
 def test_help_imports_nothing_heavy():

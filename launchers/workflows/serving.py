@@ -9,7 +9,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from wamkit.configs.serve import API_KEY, ServeSettings
+from wamkit.client.connection import API_KEY
+from wamkit.configs.serve import ServeSettings
 from wamkit.configs.system.machine import usable_cores
 from wamkit.launchers.workflows.model_source import ModelSource
 from wamkit.pipeline.evaluation.benchmark import Benchmark

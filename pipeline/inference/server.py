@@ -15,8 +15,9 @@ from threading import Thread
 from websockets import ConnectionClosed, Request, Response
 from websockets.asyncio.server import ServerConnection, serve
 
+from wamkit.client.connection import API_KEY
 from wamkit.configs.errors import UserError
-from wamkit.configs.serve import API_KEY, ServeSettings
+from wamkit.configs.serve import ServeSettings
 from wamkit.configs.spec import ModelSpec
 from wamkit.pipeline.inference import wire
 from wamkit.pipeline.inference.adapter import ClientAdapter

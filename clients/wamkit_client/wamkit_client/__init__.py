@@ -4,6 +4,8 @@ wamkit installs this same folder as `wamkit.client`, so that the server and the 
 neither package depends on the other. That is why the imports here are relative.
 """
 
+from .chunk_client import ChunkClient
 from .errors import ClientError, OutOfActions, ServerLost
+from .robot_client import RobotClient
 
-__all__ = ["ClientError", "OutOfActions", "ServerLost"]
+__all__ = ["ChunkClient", "ClientError", "OutOfActions", "RobotClient", "ServerLost"]

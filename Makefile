@@ -38,7 +38,9 @@ DRY_PYTEST = WAM_DRY_RUN_VENV="$(abspath $(DRY))" $(DRY)/bin/python -m pytest
 # These two have environments of their own too. MuJoCo 3.3 and NumPy 1, which they need, have no build for Python 3.14.
 LIBERO = $(VENV)/libero
 OPENPI = $(VENV)/openpi
-# A Python 3.12 to make those three from. Without one, micromamba installs it.
+# So does LeRobot, whose bounds on torch and NumPy shut out the versions in constraints.txt.
+LEROBOT = $(VENV)/lerobot
+# A Python 3.12 to make those four from. Without one, micromamba installs it.
 PYTHON312 =
 EVAL_VENV = $(if $(filter libero,$(BENCHMARK)),$(LIBERO),$(VENV))
 
@@ -64,7 +66,7 @@ test: $(VENV)/.installed-dev
 	@# One worker is often waiting for a server or for other ranks, so three keep two cores busy.
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-slow: $(VENV)/.installed-dev $(DRY)/stand-in/libcuda.so.1
+test-slow: $(VENV)/.installed-dev $(LEROBOT)/.installed $(DRY)/stand-in/libcuda.so.1
 	$(BIN)/pytest -m slow -s $(ARGS)
 	$(DRY_PYTEST) -n 2 -m slow tests/dry_run
 	$(DRY_PYTEST) tests/test_layouts.py
@@ -95,7 +97,7 @@ gpu-dry-run: $(DRY)/stand-in/libcuda.so.1
 $(DRY)/stand-in/libcuda.so.1: $(DRY)/.installed tests/dry_run/stand_in/runtime.cpp tests/dry_run/stand_in/build.sh
 	tests/dry_run/stand_in/build.sh $(DRY)
 
-$(DRY)/bin/python $(LIBERO)/bin/python $(OPENPI)/bin/python: %/bin/python:
+$(DRY)/bin/python $(LIBERO)/bin/python $(OPENPI)/bin/python $(LEROBOT)/bin/python: %/bin/python:
 	@command -v $(or $(PYTHON312),micromamba) >/dev/null || \
 	  { echo "$* needs Python 3.12: give PYTHON312=/path/to/python3.12, or install micromamba" >&2; exit 1; }
 	$(if $(PYTHON312),$(PYTHON312) -m venv $*,micromamba create -y -q -p "$(abspath $*)" -c conda-forge python=3.12 pip)
@@ -117,6 +119,11 @@ $(LIBERO)/.installed-libero: pyproject.toml constraints.txt | $(LIBERO)/bin/pyth
 
 $(OPENPI)/.installed: | $(OPENPI)/bin/python
 	$(OPENPI)/bin/python -m pip install --quiet openpi-client==0.1.2 typing_extensions
+	@touch $@
+
+$(LEROBOT)/.installed: $(wildcard clients/*/pyproject.toml) | $(LEROBOT)/bin/python
+	$(LEROBOT)/bin/python -m pip install --quiet 'lerobot[core_scripts,feetech,pusht]==0.7.1' \
+	  -e clients/wamkit_client -e clients/lerobot_policy_wamkit
 	@touch $@
 
 $(VENV)/.installed: pyproject.toml constraints.txt .python-version

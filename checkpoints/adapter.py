@@ -31,8 +31,24 @@ class FrozenBase(Frozen):
         return tensors
 
 
+class TeacherIdentity(Frozen):
+    """The model that another was distilled from. It is published, so it holds no path or bucket name."""
+
+    model_id: str
+    weights_hash: str
+    action_steps: int
+    hub_name: str | None = None
+
+
+class StoredTeacher(Frozen):
+    """What a distillation records of its teacher."""
+
+    identity: TeacherIdentity
+    weights: FrozenBase  # the teacher's values of the weights that the student trains
+
+
 def write_base(
-    run_dir: str, read: Callable[[str], Tensor], shapes: Shapes, dtype: torch.dtype
+    run_dir: str, read: Callable[[str], Tensor], shapes: Shapes, dtype: torch.dtype, stem: str = "base"
 ) -> tuple[list[str], str]:
     """Copies the frozen weights into a run's folder, so that the run keeps the base that it began on.
 
@@ -41,12 +57,13 @@ def write_base(
         read: Returns a weight, given its name.
         shapes: The names and shapes of the weights to copy.
         dtype: The type to store them in.
+        stem: What the files' names begin with.
 
     Returns:
         The names of the files, and a hash of their content.
     """
     groups = group_names(shapes, FILE_VALUES)
-    files = [f"base-{number:05d}.safetensors" for number in range(len(groups))]
+    files = [f"{stem}-{number:05d}.safetensors" for number in range(len(groups))]
     urls = [storage.join(run_dir, "base", file) for file in files]
     for url, names in zip(urls, groups, strict=True):
         write_tensors(url, {name: read(name).to(dtype) for name in names})

@@ -82,6 +82,12 @@ def _header(config: ModelConfig) -> str:
     paradigm = config.spec.architecture.paradigm
     size = f"{config.parameters:,} parameters in {config.precision}"
     summary = f"A robot policy of {size}, of the `{paradigm}` paradigm.\n{PARADIGMS[paradigm]}"
+    if teacher := config.origin.teacher:
+        name = f"`{teacher.hub_name}`, a model" if teacher.hub_name else "a model"
+        summary += (
+            f"\nIt was distilled to one action step from {name} that takes {teacher.action_steps}. That teacher has "
+            f"the id `{teacher.model_id}`, and the weights hash `{teacher.weights_hash}`."
+        )
     if config.spec.robots:
         summary += f"\nIt was trained on {len(config.spec.robots)} robots, and acts as one of them at a time."
     if not config.spec.inputs.action_dim:
@@ -142,7 +148,8 @@ def _inputs_and_outputs(spec: ModelSpec) -> str:
     shifts = f"{architecture.video_shift:g} (video) and {architecture.action_shift:g} (actions)"
     rows = [] if spec.robots else _robot_rows(spec.inputs)
     rows.append(("Encoders", spec.inputs.encoders.name))
-    rows.append(("Sampling", f"{architecture.action_steps} steps; shifts {shifts}"))
+    steps = "1 step" if architecture.action_steps == 1 else f"{architecture.action_steps} steps"
+    rows.append(("Sampling", f"{steps}; shifts {shifts}"))
     if architecture.max_delay:
         rows.append(("Real-time chunking", f"delays of up to {architecture.max_delay} actions"))
     sections = ["## Inputs and outputs", _table(["Name", "Form"], rows)]

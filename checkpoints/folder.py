@@ -209,6 +209,7 @@ def describe_model(url: str) -> dict[str, Any]:
         **config.model_dump(include={"parameters", "precision", "weights_hash"}),
         "origin": config.origin.kind,
         **config.origin.model_dump(include={"robot", "step", "data"}, exclude_none=True),
+        **({"teacher": config.origin.teacher.model_id} if config.origin.teacher else {}),
     }
 
 

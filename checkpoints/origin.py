@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from wamkit.checkpoints.adapter import TeacherIdentity
 from wamkit.checkpoints.formats.wan import base_model_name
 from wamkit.checkpoints.metrics import read_metrics
 from wamkit.checkpoints.store import Checkpoint, Run
@@ -36,11 +37,13 @@ _RECIPE_KEYS = {
         "task_block",
         "demos_per_task",
         "validation_share",
+        "split_seed",
         "weights",
         "video_share",
         "exclude_episodes",
         "success_column",
         "trim_idle",
+        "zero_pad_actions",
     ],
 }
 _VALIDATION_METRICS = ("validation_loss", "action_mse", "mean_action_mse")
@@ -49,7 +52,7 @@ _VALIDATION_METRICS = ("validation_loss", "action_mse", "mean_action_mse")
 class Origin(StoredRecord):
     """Where the weights came from. It is published, so it holds no path or bucket name."""
 
-    OPTIONAL = ("robot",)
+    OPTIONAL = ("robot", "teacher")
 
     kind: Literal["run", "import"]
     id: str  # of the run, or of the imported file
@@ -59,6 +62,7 @@ class Origin(StoredRecord):
     recipe: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     metrics: dict[str, float] = {}  # noqa: RUF012
     robot: str | None = None  # if the weights are those of one robot, out of a model of several
+    teacher: TeacherIdentity | None = None  # of a distilled model
 
     def fingerprint(self, precision: str, tensors: Mapping[str, Tensor]) -> str:
         """Returns a hash of these `tensors` in that `precision`, from their stored checksums, so that none is read."""
@@ -80,6 +84,7 @@ def origin_of(checkpoint: Checkpoint) -> Origin:
         data=run.data_summary,
         recipe=_recipe(run),
         metrics={name: value for name, value in last_line.items() if _is_validation(name) and value is not None},
+        teacher=run.teacher.identity if run.teacher else None,
     )
 
 
@@ -93,6 +98,8 @@ def _recipe(run: Run) -> dict[str, Any]:
     train = run.settings.get("train", {})
     if train.get("schedule", "cosine") != "cosine":
         recipe["train.schedule"] = train["schedule"]
+    if run.teacher and train["objective_args"]:  # Those of another objective may be paths.
+        recipe["train.objective_args"] = train["objective_args"]
     if train.get("schedule") == "wsd":
         recipe["train.decay_share"] = train["decay_share"]
     return recipe

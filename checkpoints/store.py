@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import field_validator
 from torch import Tensor
 
-from wamkit.checkpoints.adapter import FrozenBase, MergedWeights
+from wamkit.checkpoints.adapter import FrozenBase, MergedWeights, StoredTeacher
 from wamkit.checkpoints.metrics import read_metrics
 from wamkit.checkpoints.tensors import TensorFiles
 from wamkit.configs.base import Frozen, StoredRecord
@@ -32,12 +32,13 @@ CHECKPOINTS = "checkpoints"
 MILESTONES = "milestones"
 # The float32 master weights and Adam's two moments, each in files of its own under the weights' names.
 KINDS = ("weights", "exp_avg", "exp_avg_sq")
+AVERAGE = "average"  # A distillation also stores the moving average of its weights, which is its model.
 
 
 class Run(StoredRecord):
     """What defines a run: its settings, model and data. It is stored in `run.json` and in each checkpoint."""
 
-    OPTIONAL = ("first_steps", "robot", "init_checkpoint")
+    OPTIONAL = ("first_steps", "robot", "init_checkpoint", "teacher")
 
     id: str
     settings: dict[str, dict[str, Any]]  # as plain data, so that a later release reads it whatever it renames
@@ -51,6 +52,12 @@ class Run(StoredRecord):
     robot: str | None = None  # the name of its robot, if `spec` has only one and `model.init` may know it
     init_checkpoint: str | None = None  # if `model.init` is a run, the checkpoint that stood for it
     home: str | None = None  # the folder that `id` belongs to; format 1 does not say
+    teacher: StoredTeacher | None = None  # of a distillation
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """The kinds of tensors in each checkpoint. The first is the model's, which is all that a milestone holds."""
+        return (AVERAGE, *KINDS) if self.teacher else KINDS
 
     @field_validator("settings")
     @classmethod
@@ -89,7 +96,7 @@ class CheckpointManifest(Frozen):
 
     run: Run
     progress: Progress
-    files: dict[str, list[str]]  # for each of KINDS, or in a milestone for the first
+    files: dict[str, list[str]]  # for each of the run's `kinds`, or in a milestone for the first
 
 
 class Checkpoint(NamedTuple):
@@ -99,7 +106,7 @@ class Checkpoint(NamedTuple):
     manifest: CheckpointManifest
 
     def tensors(self, kind: str = "weights") -> TensorFiles:
-        """Opens the tensors of one of `KINDS`."""
+        """Opens the tensors of one of the run's `kinds`."""
         if kind not in self.manifest.files:
             raise CorruptFile(f"{self.url} is a milestone, and has no optimizer state to resume from")
         return TensorFiles(storage.join(self.url, name) for name in self.manifest.files[kind])
@@ -112,7 +119,8 @@ class Checkpoint(NamedTuple):
     def model_weights(self) -> Mapping[str, Tensor]:
         """Opens the weights as a plain model has them. Frozen ones come from the base, with any adapters merged."""
         adapter = self.manifest.run.adapter
-        return MergedWeights(adapter, adapter.base(self.run_dir), self.tensors()) if adapter else self.tensors()
+        trained = self.tensors(self.manifest.run.kinds[0])
+        return MergedWeights(adapter, adapter.base(self.run_dir), trained) if adapter else trained
 
 
 def checkpoint_url(run_dir: str, step: int, folder: str = CHECKPOINTS) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -151,6 +152,15 @@ class Settings(Frozen):
 
         return replace_settings(self, overrides)
 
+    def value_of(self, key: str) -> Any:
+        """Returns the value of the dotted `key`."""
+        return attrgetter(key)(self)
+
+    @property
+    def distills(self) -> bool:
+        """Whether the run distils `model.init` to one action step."""
+        return self.train.objective == "distill"
+
     def __eq__(self, other: object) -> bool:
         # pydantic would also compare `_chosen_keys`, but who chose a value makes no difference to a run.
         return isinstance(other, Settings) and dict(self) == dict(other)
@@ -168,7 +178,17 @@ class Settings(Frozen):
             )
         if self.train.precision == "fp8":
             self._check_fp8()
+        if self.distills:
+            self._check_distilling()
         return self
+
+    def _check_distilling(self) -> None:
+        if not self.model.freeze_video or self.model.action_steps != 1:
+            raise ValueError("train.objective=distill needs a frozen video expert and one step; use `wam distill`")
+        if self.parallel.zero == 3 or self.parallel.tensor > 1:
+            raise ValueError("distilling needs whole weights on each rank; use parallel.tensor=1 and parallel.zero=2")
+        if self.train.precision == "fp8":
+            raise ValueError("train.precision=fp8 is for training the video expert, which distilling freezes; use bf16")
 
     def _check_tensor_parallel(self) -> None:
         ranks = self.parallel.tensor

@@ -19,6 +19,7 @@ COMMANDS = {
     "plan": "estimate memory, communication, steps and storage, without a GPU",
     "fetch": "download the weights and data that some settings need",
     "train": "train, or resume training",
+    "distill": "make a model that takes one action step from one that takes several",
     "export": "write a model folder from a checkpoint",
     "import": "turn a released Fast-WAM or Simple-WAM checkpoint into a model folder",
     "publish": "send a model folder to the Hugging Face Hub",
@@ -50,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     if argv is None:  # Otherwise the process is a caller's own.
         exit_quickly()
-    if name in ("run", "train"):
+    if name in ("run", "train", "distill"):
         spin_less_if_busy()
     command = importlib.import_module(f"wamkit.launchers.commands.{name}")
     parser = argparse.ArgumentParser(prog=f"wam {name}", description=COMMANDS[name], allow_abbrev=False)

@@ -60,10 +60,12 @@ def assert_agree(run_dir, reference):
 
 
 def assert_same_bits(run_dir, reference):
-    keys = ("step", "loss", "loss_video", "loss_action", "grad_norm")
+    keys = ["step", "grad_norm", "loss"]
+    run = store.read_run(str(reference))
+    keys += ["loss_consistency", "loss_anchor"] if run.teacher else ["loss_video", "loss_action"]
     got, want = ([[line[key] for key in keys] for line in read_metrics(str(url))] for url in (run_dir, reference))
     assert got == want
-    for kind in store.KINDS:
+    for kind in run.kinds:
         torch.testing.assert_close(tensors_of(run_dir, kind), tensors_of(reference, kind), rtol=0, atol=0)
 
 

@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import pytest
+from made_models import make_model, make_spec
+from made_studies import small_study
 from scripted import Line, Walker, scripted_server
 
 import wamkit
@@ -93,6 +95,23 @@ def test_a_short_chunk_shortens_replan_and_a_long_delay_needs_a_longer_one(tmp_p
         assert Evaluation(url, "scripted:Line", str(tmp_path), {"delay": 4}, False).settings.replan == 8
         with pytest.raises(UserError, match="needs --replan 11 or more"):
             wamkit.evaluate(url, "scripted:Line", out=tmp_path, delay=11)
+
+
+def test_a_model_continues_its_prefix_and_too_long_a_delay_is_refused_before_any_job(tmp_path, capsys):
+    model = make_model(tmp_path, make_spec(["front"], action_dim=1, state_dim=1, max_delay=4))
+    results = wamkit.evaluate(model, "scripted:Line", out=tmp_path / "eval", delay=4, workers=1)
+    assert results["prefix"] and results["jumps"]["steps_between"]
+
+    (tmp_path / "cluster.yaml").write_text(f"gpus: 1\njobs_dir: {tmp_path}/jobs\n")
+    queue = ["eval", str(model), "--benchmark=scripted:Line", f"--out={tmp_path}/queued", "--dry-run"]
+    assert main([*queue, f"--cluster={tmp_path}/cluster.yaml", "--delay=4"]) == 0
+    assert capsys.readouterr().out.count("--delay=4") == 2  # in the one share, and in the job that gathers
+    assert main([*queue, f"--cluster={tmp_path}/cluster.yaml", "--delay=5"]) == 1
+    assert "use --delay 4 or less" in capsys.readouterr().err
+
+    study = small_study(tmp_path, columns={"late": {"full": {"delay": 5}}})
+    assert main(["study", study, f"--out={tmp_path}/study", "model.max_delay=4"]) == 1
+    assert "use --delay 4 or less" in capsys.readouterr().err
 
 
 def test_the_delay_is_reported_and_never_mixed_and_earlier_results_continue(tmp_path, capsys):

@@ -198,6 +198,16 @@ def test_a_chain_prepares_trains_and_exports_from_its_own_copy_of_the_code(tmp_p
     assert dict(stored) == dict(fsspec.get_mapper(str(tmp_path / "one")))
 
 
+@pytest.mark.slow
+def test_a_distillation_runs_on_two_nodes_and_is_exported(tmp_path, s3, left_alone):
+    words = ["data.shards=s3://wam/slurm/shards", f"run.dir={s3}", "train.steps=2", "validation.windows=2"]
+    jobs = queue("distill", left_alone, cluster_file(tmp_path), *words)
+    assert list(jobs) == ["train", "export"]
+    assert wait_until_ended(*jobs["export"]) == "COMPLETED", [log.read_text() for _, log in jobs.values()]
+    assert read_model(f"{s3}/model").config.origin.teacher.weights_hash == read_model(left_alone).config.weights_hash
+    assert b"wam/slurm" not in storage.read_bytes(f"{s3}/model/config.json")
+
+
 def test_extensions_reach_every_job_as_they_were_when_it_was_queued(tmp_path):
     """An installed package, and a module in the working directory with a module that it imports."""
     here = {"env": install_reach(tmp_path), "cwd": tmp_path}

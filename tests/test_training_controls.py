@@ -1,5 +1,6 @@
 """Runs of several robots, of video alone, with a frozen video expert and with two rates, in many layouts."""
 
+import json
 import shutil
 
 import pytest
@@ -23,6 +24,7 @@ from wamkit.pipeline.model.weights import load_weights
 from wamkit.pipeline.runtime.plan import estimate
 from wamkit.pipeline.training.metrics import read_metrics
 from wamkit.pipeline.training.resume import plan_session
+from wamkit.pipeline.training.teacher import required_settings
 
 Z0, Z1, Z2, Z3 = (f"parallel.zero={stage}" for stage in range(4))
 TENSOR = "parallel.tensor=2"
@@ -56,6 +58,23 @@ def words(tmp_path_factory, small_run, small_shards):
     }
 
 
+def distilling_jobs(folder, robots):
+    """The model of three robots is distilled in one layout, and through two others."""
+    required = required_settings(f"{folder}/robots", spec_of(robots))
+    words = [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in required.items()]
+    words = [*robots, *words, "train.steps=3", "train.objective_args={teacher_steps: 2, decay: 0.5}"]
+    return [
+        job(folder / "distilled", *words, Z0, "train.micro_batch=4"),
+        job(folder / "distilled-moved", *words, Z2, stop_after=1),
+        job(folder / "distilled-moved", *words, Z1, "train.activation_checkpointing=true"),
+    ]
+
+
+def spec_of(words):
+    settings = load_settings("tiny", words)
+    return TrainingData(settings.data, 0).spec(settings.model.architecture)
+
+
 @pytest.fixture(scope="module")
 def runs(words):
     folder, words = words
@@ -72,6 +91,7 @@ def runs(words):
         jobs.append(job(folder / name, *words["plain"], *first, f"model.init={folder}/{init}", "data.split_seed=5"))
     constant = [*words["plain"], "train.schedule=constant", "train.warmup_share=0.5"]
     jobs += [job(folder / "lengthened", *constant, f"train.steps={n}", stop_after=n // 10 + 2) for n in (2, 20, 40)]
+    jobs += distilling_jobs(folder, words["robots"])
     launch(2, jobs)
     assert not [file.read_text() for file in folder.glob("*.error.txt")]
     return folder
@@ -88,6 +108,12 @@ def test_resumes_through_other_layouts_agree_with_an_unbroken_run(runs, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stopped_run_resumes_to_the_same_bits(runs, kind):
     assert_same_bits(runs / f"{kind}-resumed", runs / kind)
+
+
+def test_a_distillation_of_several_robots_agrees_through_other_layouts(runs):
+    assert_agree(runs / "distilled-moved", runs / "distilled")
+    moved, unbroken = (tensors_of(runs / name, "average") for name in ("distilled-moved", "distilled"))
+    assert distance(moved, unbroken) <= 1e-5 < distance(tensors_of(runs / "robots"), unbroken)
 
 
 def test_each_robots_error_is_that_of_its_own_model_in_its_own_units(runs, words):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from wamkit.data_prep.sources.episodes import FrameRequest as FrameRequest
     from wamkit.data_prep.sources.episodes import SourceEpisode as SourceEpisode
     from wamkit.data_prep.sources.folder import SourceFolder as SourceFolder
+    from wamkit.launchers.workflows.distilling import distill as distill
     from wamkit.launchers.workflows.evaluation import evaluate as evaluate
     from wamkit.launchers.workflows.exporting import export as export
     from wamkit.launchers.workflows.preparation import prepare as prepare
@@ -53,6 +54,7 @@ _EXPORTS = {
     "data_prep.sources.base": ["SourceReader"],
     "data_prep.sources.episodes": ["BrokenEpisode", "EpisodeRows", "FrameRequest", "SourceEpisode"],
     "data_prep.sources.folder": ["SourceFolder"],
+    "launchers.workflows.distilling": ["distill"],
     "launchers.workflows.evaluation": ["evaluate"],
     "launchers.workflows.exporting": ["export"],
     "launchers.workflows.preparation": ["prepare"],

@@ -8,16 +8,23 @@ from pydantic import BaseModel
 
 from wamkit.configs.errors import UserError
 from wamkit.configs.keys import KEYS
-from wamkit.configs.load import load_settings
+from wamkit.configs.load import DEFAULT_CONFIG, load_settings
 from wamkit.configs.settings import Settings
 from wamkit.configs.train import AttentionBackend
 
 _OVERRIDE = re.compile(r"[\w.-]+=")
 
 
-def add_settings(parser: argparse.ArgumentParser, positional: str | None = None) -> None:
-    """Adds `--config` and overrides. `positional` names the other words that may stand among them."""
-    parser.add_argument("--config", default="tiny", metavar="NAME|FILE", help="a preset or YAML file (default: tiny)")
+def add_settings(parser: argparse.ArgumentParser, positional: str | None = None, default: str | None = None) -> None:
+    """Adds `--config` and overrides.
+
+    Args:
+        parser: The command's parser.
+        positional: Names the other words that may stand among the overrides.
+        default: Describes the preset that the command chooses by itself. With it, an absent `--config` is None.
+    """
+    meaning = f"a preset or YAML file (default: {default or DEFAULT_CONFIG})"
+    parser.add_argument("--config", default=None if default else DEFAULT_CONFIG, metavar="NAME|FILE", help=meaning)
     metavar = f"{positional} | KEY=VALUE" if positional else "KEY=VALUE"
     meaning = "a setting is written like train.steps=100; `wam settings` lists them all"
     parser.add_argument("words", nargs="*", metavar=metavar, help=meaning)
@@ -26,7 +33,18 @@ def add_settings(parser: argparse.ArgumentParser, positional: str | None = None)
 
 def settings_of(args: argparse.Namespace) -> Settings:
     """Returns the settings that `--config` and the overrides give."""
-    return load_settings(args.config, overrides_of(args))
+    return load_settings(DEFAULT_CONFIG if args.config is None else args.config, overrides_of(args))
+
+
+def distilling_settings_of(args: argparse.Namespace) -> Settings:
+    """Returns the settings with which the command line would distil the model `args.teacher`."""
+    from wamkit.launchers.workflows.distilling import default_config, student_settings  # It imports torch.
+
+    config = default_config(args.teacher) if args.config is None else args.config
+    settings = load_settings(config, overrides_of(args))
+    if not settings.data.shards:
+        raise UserError(f"give data.shards=URL, the data that {args.teacher} was trained on")
+    return student_settings(args.teacher, settings)
 
 
 def overrides_of(args: argparse.Namespace) -> list[str]:

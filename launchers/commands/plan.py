@@ -6,7 +6,7 @@ from typing import Any
 
 from wamkit.configs.cluster import load_cluster
 from wamkit.configs.settings import Settings
-from wamkit.launchers.commands.arguments import add_settings, settings_of
+from wamkit.launchers.commands.arguments import add_settings, distilling_settings_of, settings_of
 
 TITLES = {
     "memory_gb": "Memory on each GPU",
@@ -18,7 +18,8 @@ TITLES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the arguments of `wam plan` to `parser`."""
-    add_settings(parser)
+    add_settings(parser, default="tiny, or with --distill that of `wam distill`")
+    parser.add_argument("--distill", dest="teacher", metavar="MODEL", help="plan `wam distill MODEL`")
     parser.add_argument("--cluster", metavar="FILE", help="take the number of GPUs from it, not from launch.processes")
     parser.add_argument("--gpu-gb", type=float, default=80, metavar="GB", help="memory of each GPU (default: 80)")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Runs `wam plan` with the parsed `args`."""
-    settings = settings_of(args)
+    settings = settings_of(args) if args.teacher is None else distilling_settings_of(args)
     processes = settings.launch.processes or 1
     if args.cluster:
         cluster = load_cluster(args.cluster)
@@ -57,7 +58,8 @@ def _print_plan(plan: dict[str, Any], settings: Settings) -> None:
     gpu = f"{plan['gpu_gb']:g} GB"
     changes = plan["changes_to_fit"]
     if changes is None:
-        print(f"No layout fits {plan['processes']} × {gpu}; use more GPUs, or LoRA (the lora-24gb preset).")
+        remedy = "larger GPUs" if settings.distills else "more GPUs, or LoRA (the lora-24gb preset)"
+        print(f"No layout fits {plan['processes']} × {gpu}; use {remedy}.")
     elif changes:
         print(f"This does not fit {gpu} with a tenth to spare. It would with: {' '.join(changes)}")
     else:

@@ -104,6 +104,8 @@ class Evaluation:
         self.episodes = self.benchmark.episodes()
         if horizon := self.model.horizon():
             self.settings = self.benchmark.settings = self.settings.for_horizon(horizon)
+        if self.settings.delay:
+            self.settings.sends_prefix(self.model.max_delay())  # It refuses too long a delay, before any job is queued.
         self.scenes = list(dict.fromkeys(episode.scene for episode in self.episodes))
         self.folder = EvalFolder(out, self.model.identity(self.benchmark.preset_class.name) | self.benchmark.rules)
         if self.folder.has_finished_any() and not self.folder.setup["model_id"] and not same_model:

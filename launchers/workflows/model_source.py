@@ -67,6 +67,13 @@ class ModelSource:
             horizon = remote.metadata.get("action_horizon")
         return horizon if isinstance(horizon, int) and horizon > 0 else None
 
+    def max_delay(self) -> int:
+        """Returns the longest action prefix that the model takes, which is 0 for a server that does not tell it."""
+        if not self.is_server:
+            return self.folder.spec.architecture.max_delay
+        with self.connect() as remote:
+            return remote.max_delay
+
     def identity(self, preset: str | None = None) -> dict[str, Any]:
         """Returns the `weights_hash` and `model_id` that results record. A server must have that serve `preset`."""
         if not self.is_server:

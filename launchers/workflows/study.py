@@ -20,7 +20,7 @@ from wamkit.launchers.local.isolated import run_command, run_isolated
 from wamkit.launchers.local.processes import run_processes
 from wamkit.launchers.workflows.arguments import sources_and_shards
 from wamkit.launchers.workflows.ready_shards import check_prepare_settings
-from wamkit.launchers.workflows.study_checks import check_actions, check_evaluations, open_simulators
+from wamkit.launchers.workflows.study_checks import check_actions, check_delays, check_evaluations, open_simulators
 from wamkit.launchers.workflows.study_steps import StudyWork, queue_study, refuse_if_queued, run_share
 from wamkit.pipeline.study.folder import StudyFolder, plan_as_begun
 from wamkit.pipeline.study.plan import PLAN, StudyPlan, plan_study, read_plan, shared_settings
@@ -108,6 +108,7 @@ def _do_work(folder: StudyFolder, data: list[str], options: StudyOptions) -> Non
         warn_of_seen_video(folder.settings(VIDEO_STAGE, shards), splits)
     if work.evaluates:
         check_evaluations(folder)
+        check_delays(folder, shards)
     sources = _sources_to_prepare(work, data, shared, options.dry_run)
     if not sources:
         _check_ready_shards(work)

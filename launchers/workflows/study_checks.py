@@ -36,6 +36,15 @@ def check_evaluations(folder: StudyFolder) -> None:
                 )
 
 
+def check_delays(folder: StudyFolder, shards: str) -> None:
+    """Raises a UserError if an evaluation's `delay` will be too long for the model that is trained on `shards`."""
+    for run, cells in folder.runs.items():
+        for cell in cells:
+            options = folder.plan.study.test(cell.column, cell.split)
+            if options.delay:
+                options.sends_prefix(folder.settings(run, shards).model.max_delay)
+
+
 def check_actions(folder: StudyFolder, action_dim: int) -> None:
     """Raises a UserError if one of the study's benchmarks does not take `action_dim` action values."""
     for benchmark in _benchmarks(folder):

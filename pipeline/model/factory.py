@@ -26,6 +26,10 @@ def model_to_train(spec: ModelSpec, settings: Settings) -> WorldActionModel:
         # The state encoder is frozen too. It feeds the video expert, and its gradient would have to pass through that.
         model.requires_grad_(False)
         model.action.requires_grad_(True)
+    if settings.distills:
+        # These read only the context. Frozen, they run once for student, teacher and average, and take no copies.
+        model.action.text_embedding.requires_grad_(False)
+        model.action.readers.requires_grad_(False)
     return model.to(DTYPES[settings.train.weights])
 
 

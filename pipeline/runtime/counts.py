@@ -7,9 +7,12 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from wamkit.configs.settings import Settings
 from wamkit.configs.spec import PATCH, ModelSpec
+from wamkit.pipeline.model.consistency import ConsistencyLoss
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
+from wamkit.pipeline.training.extensions import load_objective
 
 
 def video_tokens(spec: ModelSpec) -> int:
@@ -49,6 +52,23 @@ def training_flops(spec: ModelSpec, draws: int = 1, freeze_video: bool = False) 
         action += matrix_parameters(model.action.readers) * context_rows
     # A parameter costs each token 2 FLOPs in the forward pass, and 4 in the backward pass.
     return (2 if freeze_video else 6) * video + 6 * action
+
+
+def run_flops(spec: ModelSpec, settings: Settings) -> int:
+    """Returns the FLOPs of one sample in a run with those `settings`, counted as `training_flops` counts them."""
+    draws = settings.train.action_draws
+    if not settings.distills:
+        return training_flops(spec, draws, settings.model.freeze_video)
+    loss = load_objective(settings)
+    assert isinstance(loss, ConsistencyLoss)
+    model = WorldActionModel.on_meta(spec)
+    tokens = video_tokens(spec) if model.sees_future else video_tokens(spec) // spec.inputs.latent_frames
+    context_rows = min(PROMPT_TOKENS, spec.inputs.text_len) + 1
+    readers = sum(matrix_parameters(expert.readers) for expert in model.experts)
+    # The average makes one pass, and the student one with a backward pass, which counts as three.
+    action_tokens = (loss.teacher_steps + 4) * draws * spec.inputs.horizon
+    action = matrix_parameters(model.action.blocks) * action_tokens
+    return 2 * (kv_pass_parameters(spec) * tokens + readers * context_rows + action)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -65,6 +65,10 @@ class Footprint:
             "activations": itemsize * batching.micro_batch * self._activation_values(settings),
             "buffers": min(parallel.bucket, held) * buffer_bytes,
         }
+        if settings.distills:
+            on_gpu["teacher"] = itemsize * trained
+            # It is kept in float32, and run in the type of the weights.
+            on_gpu["moving_average"] = (4 if itemsize == 4 else 4 + itemsize) * trained
         offloaded = optimizer + 8 * share if parallel.offload else 0
         return on_gpu, offloaded
 

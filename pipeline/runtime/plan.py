@@ -11,7 +11,7 @@ from wamkit.data_prep.encoders.tiny import TEXT_DIM
 from wamkit.data_prep.encoders.weights import UMT5_WIDTH
 from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
-from wamkit.pipeline.runtime.counts import training_flops
+from wamkit.pipeline.runtime.counts import run_flops
 from wamkit.pipeline.runtime.footprint import STATE_BYTES, Footprint
 from wamkit.pipeline.training.checks import check_controls
 from wamkit.pipeline.training.schedule import count_steps, plan_batches
@@ -61,9 +61,12 @@ def estimate(settings: Settings, world: int, gpu_gb: float = 80) -> dict[str, An
     weight_bytes = DTYPES[settings.train.weights].itemsize
     checkpoint = STATE_BYTES * footprint.trained_parameters
     frozen = weight_bytes * (footprint.parameters - footprint.trained_parameters)
+    if settings.distills:  # Each checkpoint also holds the moving average, and the teacher is stored once.
+        checkpoint += 4 * footprint.trained_parameters
+        frozen += weight_bytes * footprint.trained_parameters
     steps = count_steps(settings.train, dataset.epoch_size) if dataset else settings.train.steps
     milestones = _milestone_bytes(settings, steps, footprint.trained_parameters)
-    flops = training_flops(spec, settings.train.action_draws, settings.model.freeze_video)
+    flops = run_flops(spec, settings)
     stored = {
         **_shard_bytes(spec.inputs, dataset),
         "checkpoint": checkpoint,

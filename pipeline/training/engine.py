@@ -22,6 +22,7 @@ from wamkit.pipeline.model.block import Block, CrossAttentionKV
 from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.model.factory import build_model
 from wamkit.pipeline.model.loss import FlowLoss
+from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.model.weights import WeightInfo, stored_shapes, weight_table
 from wamkit.pipeline.training.checked_objective import set_up_objective
@@ -40,6 +41,8 @@ class Engine:
         shapes: The shape of each trained tensor, by its stored name.
         frozen_shapes: The same for the tensors that LoRA or `model.freeze_video` freezes.
     """
+
+    imagines = True  # whether validation draws the imagined future
 
     def __init__(self, spec: ModelSpec, settings: Settings, batching: Batching, ranks: Ranks) -> None:
         self.spec = spec
@@ -67,6 +70,15 @@ class Engine:
         self._grad_norm: float | None = None
         self.adam.register_step_pre_hook(self._before_update)
 
+    @property
+    def acting_model(self) -> WorldActionModel:
+        """The model whose actions validation checks."""
+        return self.model
+
+    def _trained_module(self) -> nn.Module:
+        """Returns the module whose forward pass the objective is given. It holds every trained weight."""
+        return self.model
+
     def _initialize(self, settings: Settings) -> None:
         """Splits, allocates and compiles the model, and hands it to DeepSpeed with its optimizer."""
         config = deepspeed_config(settings, self.batching, self.ranks.device)
@@ -85,7 +97,7 @@ class Engine:
         self.adam = self._make_adam(settings.train)
         # DeepSpeed would spend 3 s of every start on loading the compiler, for an optimizer that we do not use.
         with nullcontext() if self.compiled else compiler_disabled():
-            self._engine, *_ = deepspeed.initialize(None, self.model, self.adam, config=config, mpu=groups)
+            self._engine, *_ = deepspeed.initialize(None, self._trained_module(), self.adam, config=config, mpu=groups)
 
     def _allocate(self, config: dict[str, Any], groups: Any) -> None:
         """Gives the parameters memory one layer at a time, so that under ZeRO 3 no rank ever holds the whole model."""
@@ -169,15 +181,17 @@ class Engine:
         """Makes Adam's state and copies the masters to the working weights, in a way that works at every ZeRO stage."""
         batch, noise = synthetic_batch(self.spec, self.batching.micro_batch, draws=self.action_draws)
         batch, noise = to_device(batch, self.ranks.device), to_device(noise, self.ranks.device)
-        # The working weights may still be zero, where the run's own objective need not have a finite gradient.
-        losses = FlowLoss(self.spec.architecture)(self._engine, batch, noise)
-        self.backward(0 * losses["total"].mean(), last=True)
+        self.backward(0 * self._empty_step_losses(batch, noise)["total"].mean(), last=True)
         if self.update(lr=0) != 0:
             raise RuntimeError("the step that loads the weights was not taken")
         if self.stage in (1, 2):
             # DeepSpeed links Adam's state to the weights after the first group's step, when the second has none yet.
             self._engine.optimizer._hp_optimizer_states_linked = False
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+    def _empty_step_losses(self, batch: Batch, noise: Noise) -> dict[str, Tensor]:
+        # The working weights may still be zero, where the run's own objective need not have a finite gradient.
+        return FlowLoss(self.spec.architecture)(self._engine, batch, noise)
 
     def _next_piece(self, weight: WeightInfo, tensors: Iterator[Tensor]) -> Tensor:
         """Takes the stored parts of `weight` from `tensors`, and returns this tensor-parallel rank's piece of it."""

@@ -12,7 +12,7 @@ from wamkit.configs.errors import UserError
 from wamkit.configs.settings import Settings
 from wamkit.pipeline.data.batches import Batches, training_batches
 from wamkit.pipeline.data.dataset import TrainingData
-from wamkit.pipeline.runtime.counts import peak_flops, training_flops
+from wamkit.pipeline.runtime.counts import peak_flops, run_flops
 from wamkit.pipeline.training.callback import CallbackRunner, RunInfo
 from wamkit.pipeline.training.extensions import load_callbacks
 from wamkit.pipeline.training.metrics import MetricsFile
@@ -53,7 +53,8 @@ class _Trainer:
     """Holds one rank's engine, data and saver, and takes the steps. `stack` closes all that it opens."""
 
     def __init__(self, settings: Settings, ranks: Ranks, session: Session, lock: RunLock, stack: ExitStack) -> None:
-        from wamkit.pipeline.training.engine import Engine  # DeepSpeed chooses its device when it is imported.
+        # DeepSpeed chooses its device when it is imported.
+        from wamkit.pipeline.training.distilling_engine import make_engine
 
         self.settings = settings
         self.ranks = ranks
@@ -63,11 +64,11 @@ class _Trainer:
         self.dataset = TrainingData(settings.data, settings.run.seed, run.data_version, run.data_fingerprint)
         # The batches come before the engine, so that the loader's workers start while the weights are loaded.
         self.batches = stack.enter_context(closing(self._batches(session)))
-        flops = training_flops(run.spec, settings.train.action_draws, settings.model.freeze_video)
+        flops = run_flops(run.spec, settings)
         peak = ranks.world * peak_flops(ranks.device, DTYPES[settings.train.weights])
         self.peak_samples_per_s = peak / flops
 
-        self.engine = stack.enter_context(closing(Engine(run.spec, settings, self.batching, ranks)))
+        self.engine = stack.enter_context(closing(make_engine(run.spec, settings, self.batching, ranks)))
         loaded = load_engine(self.engine, session, settings)
         if loaded.progress != session.progress:  # The last checkpoint was damaged, so an older one was loaded.
             self.batches.close()

@@ -18,6 +18,7 @@ from wamkit.pipeline.model.fp8 import require_fp8
 from wamkit.pipeline.training.checks import check_controls, refuse_own_weights
 from wamkit.pipeline.training.extensions import check_extensions
 from wamkit.pipeline.training.schedule import count_steps
+from wamkit.pipeline.training.teacher import student_spec
 
 # These `train` settings change how a step is taken or watched. They change its result by rounding at most.
 EXECUTION_KEYS = ("micro_batch", "max_micro_batch", "activation_checkpointing", "compile", "attention", "callbacks")
@@ -83,7 +84,7 @@ def _new_run(settings: Settings, run_dir: str) -> Run:
     run = Run(
         id=uuid.uuid4().hex[:12],
         settings=settings.model_dump(mode="json"),
-        spec=dataset.spec(settings.model.architecture),
+        spec=student_spec(settings, dataset) if settings.distills else dataset.spec(settings.model.architecture),
         data_version=dataset.version,
         data_fingerprint=dataset.fingerprint,
         data_summary=dataset.describe(),

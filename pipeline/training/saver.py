@@ -10,7 +10,7 @@ from itertools import chain, islice
 from torch import Tensor
 
 from wamkit.checkpoints import cleanup, store
-from wamkit.checkpoints.store import CHECKPOINTS, KINDS, MILESTONES, CheckpointManifest, Progress, Run
+from wamkit.checkpoints.store import CHECKPOINTS, MILESTONES, CheckpointManifest, Progress, Run
 from wamkit.checkpoints.tensors import Shapes, group_names, write_tensors
 from wamkit.configs.errors import StoreUnavailable, UserError
 from wamkit.configs.system import storage
@@ -64,11 +64,11 @@ class Saver:
         self.finish()
         values_per_rank = math.ceil(sum(map(math.prod, shapes.values())) / self._ranks.world)
         groups = group_names(shapes, min(FILE_VALUES, values_per_rank))
-        kinds = KINDS if checkpoint else KINDS[:1]
+        kinds = self._run.kinds if checkpoint else self._run.kinds[:1]
         files = {kind: [f"{kind}-{number:05d}.safetensors" for number in range(len(groups))] for kind in kinds}
         counts = {file: len(names) for kind in kinds for file, names in zip(files[kind], groups, strict=True)}
         # The milestone is committed first, since a run that resumes from this checkpoint would never write it.
-        saves = {MILESTONES: {"weights": files["weights"]}} if milestone else {}
+        saves = {MILESTONES: {kinds[0]: files[kinds[0]]}} if milestone else {}
         if checkpoint:
             saves[CHECKPOINTS] = files
         tensors = chain.from_iterable(map(gather, kinds))

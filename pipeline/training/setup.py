@@ -28,6 +28,7 @@ from wamkit.pipeline.training.initial_weights import InitialWeights, open_initia
 from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.resume import Session, plan_session, run_dir_of
 from wamkit.pipeline.training.schedule import Batching, plan_batches, zero_stage
+from wamkit.pipeline.training.teacher import TEACHER, store_teacher
 from wamkit.pipeline.training.transfer import broadcast_load
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ def open_session(settings: Settings, ranks: Ranks, lock: RunLock, stack: ExitSta
     if session.checkpoint and session.progress.step == session.run.steps:
         try:
             # The weights are read once here. No rank will load them, and an export could not mend any damage.
-            deque(session.checkpoint.tensors().values(), maxlen=0)
+            deque(session.checkpoint.tensors(session.run.kinds[0]).values(), maxlen=0)
             log.info("%s has finished its %d steps.", settings.run.dir, session.run.steps)
             return session
         except CorruptFile as error:
@@ -74,6 +75,8 @@ def open_session(settings: Settings, ranks: Ranks, lock: RunLock, stack: ExitSta
     step = session.progress.step
     if initial and (settings.model.lora_rank or settings.model.freeze_video):
         run = run.model_copy(update={"adapter": freeze_base(lock.run_dir, run.spec, settings, initial.read)})
+    if initial and settings.distills:
+        run = run.model_copy(update={"teacher": store_teacher(lock.run_dir, run, settings, initial.read)})
     saved_step = store.saved_step(lock.run_dir)
     if saved_step > step:
         log.warning("The checkpoint of step %d is gone or damaged, so the run goes on from step %d.", saved_step, step)
@@ -174,6 +177,8 @@ def load_engine(engine: "Engine", session: Session, settings: Settings) -> Sessi
         engine.load_frozen(broadcast_load(base.__getitem__, engine.frozen_shapes, ranks))
 
     def load(readers: dict[str, Callable[[str], Tensor]], updates: int) -> None:
+        if teacher := session.run.teacher:
+            readers[TEACHER] = teacher.weights.base(run_dir_of(settings)).__getitem__
         engine.load({kind: broadcast_load(read, engine.shapes, ranks) for kind, read in readers.items()}, updates)
 
     # Loading ends with a step that changes nothing, and that is where the blocks are compiled.
@@ -181,12 +186,13 @@ def load_engine(engine: "Engine", session: Session, settings: Settings) -> Sessi
     with cache if engine.compiled else nullcontext():
         while session.checkpoint:
             reader = _CheckpointReader(session.checkpoint, engine.shapes)
-            load({kind: partial(reader.read, kind) for kind in store.KINDS}, session.progress.updates)
+            load({kind: partial(reader.read, kind) for kind in session.run.kinds}, session.progress.updates)
             damage = ranks.first_message(reader.damage)
             if not damage:
                 return session
             session = ranks.run_on_rank0(partial(_fall_back, settings, session, damage))
-        load({"weights": _initial_reader(engine, settings, session.run)}, 0)
+        # A student and its moving average both start as their teacher.
+        load(dict.fromkeys(("weights", session.run.kinds[0]), _initial_reader(engine, settings, session.run)), 0)
     return session
 
 
@@ -209,7 +215,7 @@ class _CheckpointReader:
         self.damage: str | None = None
         self._shapes = shapes
         try:
-            self._tensors = {kind: checkpoint.tensors(kind) for kind in store.KINDS}
+            self._tensors = {kind: checkpoint.tensors(kind) for kind in checkpoint.manifest.run.kinds}
         except CorruptFile as error:
             self.damage = str(error)
             return
@@ -232,4 +238,4 @@ def _compile_cache_key(engine: "Engine", settings: Settings) -> list[object]:
     model = [engine.spec.architecture.model_dump(), settings.model.lora_rank, train.precision, train.attention]
     batch = [engine.batching.micro_batch, inputs.latent_size, inputs.text_len, train.action_draws]
     window = [inputs.latent_frames, inputs.horizon if inputs.action_dim else 0, settings.model.freeze_video]
-    return [*model, *batch, *window, settings.parallel.tensor, engine.stage]
+    return [*model, *batch, *window, settings.parallel.tensor, engine.stage, settings.distills]

@@ -60,7 +60,9 @@ def validate(engine: "Engine", dataset: TrainingData, settings: Settings, window
     for batch, noise, is_counted in shared_batches(dataset, spec, counts, engine.batching, ranks.data_rank):
         # Compiling the blocks again for these few passes would take longer than all validations of a run.
         with torch.compiler.set_stance("force_eager") if engine.compiled else nullcontext():
-            losses, actions, imagined = _predict(engine, batch, noise, imagine=real_and_imagined is None)
+            losses, actions, imagined = _predict(
+                engine, batch, noise, imagine=engine.imagines and real_and_imagined is None
+            )
         if imagined is not None:
             real_and_imagined = torch.stack([batch.latents[0].float(), imagined[0].cpu()])
         sums = sums + _sum_by_robot(torch.stack(list(losses.values())).cpu(), actions, batch, is_counted, spec)
@@ -89,7 +91,7 @@ def _predict(
     if engine.spec.inputs.canvas:  # A missing camera's tile is not visible either, but its latents are not zeros.
         padding = ~batch.visible[:, None, None] & (current == 0).all(1, keepdim=True)
     start = noise.action[:, 0]
-    actions, latents = sample(engine.model, current, batch.conditions, noise.video, start, imagine, padding)
+    actions, latents = sample(engine.acting_model, current, batch.conditions, noise.video, start, imagine, padding)
     return losses, actions.cpu(), latents
 
 

@@ -44,12 +44,13 @@ SOME_LENGTHS = (1, 2, 3, 8, 17, 32, 63, 100)
 def start_engine(settings, spec, world):
     os.environ |= {"DS_ACCELERATOR": "cuda", "LOCAL_RANK": "0"}
     dist.init_process_group("nccl", world_size=world, rank=0)
-    from wamkit.pipeline.training.engine import Engine
+    from wamkit.pipeline.training.distilling_engine import make_engine
 
     ranks = Ranks(GPU, None, settings.parallel.tensor, lambda: None)
-    engine = Engine(spec, settings, plan_batches(settings, world), ranks)
+    engine = make_engine(spec, settings, plan_batches(settings, world), ranks)
     engine.load_frozen(torch.empty(shape, device=GPU) for shape in engine.frozen_shapes.values())
-    engine.load({"weights": (torch.empty(shape, device=GPU) for shape in engine.shapes.values())}, 0)
+    kinds = ["weights", "teacher", "average"] if settings.distills else ["weights"]
+    engine.load({kind: (torch.empty(shape, device=GPU) for shape in engine.shapes.values()) for kind in kinds}, 0)
     return engine
 
 
@@ -111,8 +112,9 @@ def count_step(engine, log):
 
 def gather_checkpoint(engine, settings):
     """As far as the host's memory."""
+    run = synthetic_run(settings, engine.spec).model_copy(update={"teacher": settings.distills})
     with patch("wamkit.pipeline.training.saver._write", lambda *_: None):
-        saver = Saver("nowhere", synthetic_run(settings, engine.spec), 1, engine.ranks, lambda: None)
+        saver = Saver("nowhere", run, 1, engine.ranks, lambda: None)
         saver.begin(Progress(), engine.shapes, engine.gather)
         saver.close()
 
@@ -146,7 +148,7 @@ def measure(settings, world, out, thorough):
     figures["longest_prompts_peak_gb"] = peak_gb()
     figures |= count_step(engine, out.with_suffix(".launches.tsv"))
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        _predict(engine, *next(batches_of(engine)), imagine=True)
+        _predict(engine, *next(batches_of(engine)), imagine=engine.imagines)
     figures["validation_peak_gb"] = peak_gb()
     gather_checkpoint(engine, settings)
     figures["saving_peak_gb"] = peak_gb()

@@ -1,0 +1,17 @@
+# `wam distill` of a `tiny` model, on a CPU.
+extends: distill
+data:
+  workers: 0
+train:
+  steps: 1000
+  global_batch: 8
+  precision: fp32
+  lr: 2e-3
+  objective_args: {decay: 0.9} # The usual 0.995 needs a run that is ten times as long.
+  activation_checkpointing: false
+  compile: false
+parallel:
+  zero: 1
+  bucket: 2_000_000
+checkpoint:
+  every: 400

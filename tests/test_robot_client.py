@@ -128,14 +128,30 @@ def test_a_chunk_that_is_wholly_in_the_past_is_not_used():
         rig.play(33, [32])
 
 
-def test_actions_go_stale_while_the_loop_pauses():
+@pytest.mark.parametrize(("period", "ticks", "late"), [(0.6, 1, "0.58"), (0.1, 7, "0.56")])
+def test_actions_go_stale_while_the_loop_pauses_or_crawls(period, ticks, late):
     with Rig() as rig:
         rig.start()
-        rig.play(2, [99], period=0.5)
-        rig.now += 0.1
-        with pytest.raises(OutOfActions, match=r"paused for 0\.58 s"):
+        rig.play(ticks, [99], period)
+        with pytest.raises(OutOfActions, match=f"is {late} s behind"):
             rig.play(1, [99])
         assert rig.client.actions_left == 0
+
+
+def test_a_chunk_that_was_set_aside_is_used_if_the_next_is_too_late():
+    with Rig(10) as rig:
+        rig.start()
+        actions = rig.play(100, [2] * 6 + [8, 15, 2])
+    assert actions[:, 0].tolist() == list(range(100))
+    assert 7 in actions[:, 1] and rig.client.unjoined_chunks >= 1
+
+
+def test_a_key_is_never_quoted():
+    with scripted_server(None, METADATA) as url:
+        RobotClient(url, "made-up\r\n").close()
+        with pytest.raises(ClientError, match="not printable ASCII") as refusal:
+            RobotClient(url, "made\nup")
+    assert "made" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(("period", "warnings"), [(0.02, 0), (0.021, 0), (1 / 30, 1), (0, 1)])

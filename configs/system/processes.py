@@ -53,7 +53,7 @@ def exit_quickly() -> None:
 def _skip_last_collection() -> None:
     gc.freeze()
     if "triton" in sys.modules and sys.stderr is not None:
-        # Its bindings end by listing what was not collected, straight to the descriptor. Python's messages still show.
+        # Its bindings end by listing what was not collected, straight to the descriptor. Only `sys.stderr` still shows.
         sys.stderr.flush()
         sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

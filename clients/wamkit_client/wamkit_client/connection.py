@@ -34,7 +34,9 @@ class Connection:
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float = 10) -> None:
         self.url = url
-        key = api_key or os.environ.get(API_KEY)
+        key = (api_key or os.environ.get(API_KEY, "")).strip()
+        if not (key.isascii() and key.isprintable()):  # The library's own error would quote the key.
+            raise ClientError("the API key holds a character that is not printable ASCII")
         headers = {"Authorization": f"Api-Key {key}"} if key else None
         try:
             self._websocket = connect(

@@ -25,6 +25,7 @@ RATE_TOLERANCE = 0.1
 class _Request(NamedTuple):
     chunk: Future[np.ndarray]
     tick: int  # The tick of the observation, and so of the chunk's first row.
+    time: float  # of that tick
     prefix_length: int
 
 
@@ -37,7 +38,7 @@ class RobotClient:
         url: The server's `ws://` or `wss://` address.
         api_key: The server's key. The default is read from `WAM_API_KEY`.
         replan: The ticks from one observation that is sent to the next. It asks sooner if the delay calls for that.
-        max_pause: The seconds by which a tick may be late. After a longer pause, the planned actions are stale.
+        max_pause: The seconds by which the loop may fall behind a chunk's times, before its actions are stale.
         timeout: The seconds to wait for the connection, and in `start`.
 
     Attributes:
@@ -73,9 +74,10 @@ class RobotClient:
         self._instruction: str | None = None
         self._tick = 0
         self._first_tick_time = 0.0
-        self._last_tick_time = 0.0
+        self._plan_time = 0.0  # When the first row of the plan's chunk was due.
         self._plan: np.ndarray = np.empty((0, 0), np.float32)  # The actions from this tick on.
         self._request: _Request | None = None
+        self._spare: _Request | None = None  # An answered request whose chunk would not join the plan.
 
     def __enter__(self) -> "RobotClient":
         return self
@@ -104,7 +106,7 @@ class RobotClient:
         self._plan = self._server.result(self._server.submit(images, state, instruction))
         self._instruction = instruction
         self._tick = 0
-        self._last_tick_time = monotonic()
+        self._plan_time = monotonic()
 
     def step(self, images: Mapping[str, ArrayLike], state: ArrayLike | None) -> np.ndarray:
         """Returns this tick's action as float32 [action size], without waiting. It takes what `start` takes.
@@ -119,10 +121,13 @@ class RobotClient:
         try:
             self._server.require_open()
             self._require_started()
-            self._check_pace()
+            self._check_rate()
             if self._request and self._request.chunk.done():
                 self._receive(self._request)
+            if self._spare and not self.actions_left:
+                self._follow(self._spare)  # A jump is better than a stop.
             self._require_action()
+            self._require_fresh()
             if self._request is None and self._is_time_to_ask():
                 self._ask(images, state)
         except ClientError:
@@ -138,9 +143,15 @@ class RobotClient:
         self._drop_plan()
         self._server.close()
 
+    @property
+    def _row(self) -> int:
+        """This tick's row in the plan's chunk."""
+        return self._server.horizon - self.actions_left
+
     def _drop_plan(self) -> None:
         self._plan = self._plan[:0]
         self._request = None
+        self._spare = None
 
     def _require_started(self) -> None:
         if not self.actions_left and self._request is None:
@@ -155,15 +166,17 @@ class RobotClient:
                 f"({waited / self.fps:.2f} s); stop the robot, and call start()"
             )
 
-    def _check_pace(self) -> None:
-        now = monotonic()
-        pause = now - self._last_tick_time - 1 / self.fps
-        if pause > self._max_pause:
+    def _require_fresh(self) -> None:
+        # One pause and many slow ticks add up alike.
+        late = monotonic() - self._plan_time - self._row / self.fps
+        if late > self._max_pause:
             raise OutOfActions(
-                f"the loop paused for {pause:.2f} s, which is over max_pause, so the planned actions are stale; "
+                f"the loop is {late:.2f} s behind, which is over max_pause, so the planned actions are stale; "
                 "call start()"
             )
-        self._last_tick_time = now
+
+    def _check_rate(self) -> None:
+        now = monotonic()
         if self._tick == 0:
             self._first_tick_time = now
         elif self._tick == RATE_TICKS:
@@ -180,13 +193,13 @@ class RobotClient:
         return max(self.delays) + 1
 
     def _is_time_to_ask(self) -> bool:
-        age = self._server.horizon - self.actions_left
         # Twice the delay leaves room for a reply that is slower than any so far.
-        return age >= self._replan or self.actions_left <= 2 * self._expected_delay()
+        return self._row >= self._replan or self.actions_left <= 2 * self._expected_delay()
 
     def _ask(self, images: Mapping[str, ArrayLike], state: ArrayLike | None) -> None:
         prefix = self._plan[: min(self._expected_delay(), self._server.max_delay)]
-        self._request = _Request(self._server.submit(images, state, self._instruction, prefix), self._tick, len(prefix))
+        chunk = self._server.submit(images, state, self._instruction, prefix)
+        self._request = _Request(chunk, self._tick, monotonic(), len(prefix))
 
     def _receive(self, request: _Request) -> None:
         chunk = request.chunk.result()
@@ -195,11 +208,19 @@ class RobotClient:
             return  # Every row is for a tick that has passed.
         self._request = None
         self.delays.append(delay)
+        if request.prefix_length < delay <= self._server.max_delay <= self.actions_left:
+            self._spare = request  # There is time to ask again with a longer prefix, which spares the robot a jump.
+        else:
+            self._follow(request)
+
+    def _follow(self, request: _Request) -> None:
+        """Makes the rest of an answered request's chunk the plan."""
+        delay = self._tick - request.tick
         if delay > request.prefix_length:
-            if delay <= self._server.max_delay <= self.actions_left:
-                return  # There is time to ask again with a longer prefix, which spares the robot a jump.
             self._count_unjoined(delay)
-        self._plan = chunk[delay:]
+        self._plan = request.chunk.result()[delay:]
+        self._plan_time = request.time
+        self._spare = None
 
     def _count_unjoined(self, delay: int) -> None:
         self.unjoined_chunks += 1

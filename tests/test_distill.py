@@ -126,6 +126,13 @@ def test_it_resumes_to_the_same_bits_when_the_teacher_is_gone(precision, teacher
     assert_same_bits(tmp_path / "resumed", tmp_path / "whole")
 
 
+def test_it_keeps_out_what_the_teacher_never_had_actions_of_unless_told_otherwise(tmp_path):
+    model = str(make_model(tmp_path, overrides=["data.held_out=a", "data.video_only=b", "run.seed=4"]))
+    data = student_settings(model, wamkit.load_settings("distill")).data
+    assert (data.held_out, data.video_only, data.split_seed, data.validation_share) == (("a", "b"), (), 4, 0.1)
+    assert student_settings(model, wamkit.load_settings("distill", "data.held_out=c")).data.held_out == ("c",)
+
+
 def test_it_is_planned_and_queued(distill, teacher, small_shards, tmp_path, capsys):
     (tmp_path / "cluster.yaml").write_text(f"gpus: 2\njobs_dir: {tmp_path}/jobs\n")
     script = distill(f"--cluster={tmp_path}/cluster.yaml", "--dry-run", "launch.device=auto")

@@ -85,6 +85,7 @@ def inherited_settings(teacher: ModelFolder) -> dict[str, Any]:
     values = {f"data.{key}": recipe[f"data.{key}"] for key in INHERITED_KEYS if f"data.{key}" in recipe}
     if "run.seed" in recipe:
         values["data.split_seed"] = recipe.get("data.split_seed", recipe["run.seed"])
+    values["data.video_only"] = ()  # The video expert is frozen, so those tasks are held out instead.
     if held_out := [*recipe.get("data.held_out", ()), *recipe.get("data.video_only", ())]:
         values["data.held_out"] = held_out
     if teacher.spec.of_robot(0).scaling.as_released:

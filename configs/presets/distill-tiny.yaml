@@ -1,4 +1,4 @@
-# `wam distill` of a `tiny` model, on a CPU.
+# Distilling a `tiny` model with `wam distill`, on a CPU.
 extends: distill
 data:
   workers: 0

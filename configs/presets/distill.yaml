@@ -1,4 +1,4 @@
-# `wam distill` of the full model, planned for one 40 GB GPU. The teacher gives the sizes and the statistics.
+# Distilling the full model with `wam distill`, planned for one 40 GB GPU. The teacher gives the sizes and statistics.
 model:
   freeze_video: true
   action_steps: 1

@@ -14,6 +14,7 @@ from wamkit.configs.study import load_study
 from wamkit.launchers.cli import main
 from wamkit.launchers.slurm.chain import Chain
 from wamkit.pipeline.study.plan import plan_study, read_plan, write_plan
+from wamkit.pipeline.study.video_stage import warn_of_seen_video
 
 STAGE = {"train.steps": 3, "train.lr": 0.01}
 RUN = "runs/full/latent/seed-4"
@@ -57,6 +58,29 @@ def test_settings_that_need_actions_reach_the_runs_and_not_the_stage(tmp_path):
     assert found == [(1, None, ("all",), "base", 7), (2, 0.1, ("a",), "out/video-stage/model", 7)]
 
 
+def test_the_stage_can_go_back_to_the_default_objective(tmp_path):
+    shared = {"train.objective": "smooth:SmoothLoss", "train.objective_args": {"weight": 0.5}}
+    stage = {"train.objective": "flow", "train.objective_args": {}}
+    plan = plan_study(load_study(small_study(tmp_path, settings=shared, video_stage=stage)), [])
+    train = plan.video_settings("out", "shards").train
+    assert (train.objective, train.objective_args) == ("flow", {})
+
+
+def test_the_command_line_cannot_change_what_the_stage_sees(tmp_path):
+    study = load_study(small_study(tmp_path, video_stage={"data.held_out": ["a"]}))
+    with pytest.raises(UserError, match="decides what the video stage sees"):
+        plan_study(study, ["data.held_out=b"])
+
+
+@pytest.mark.parametrize(("shared", "is_warned"), [({}, True), ({"data.split_seed": 0}, False)])
+def test_a_later_seed_is_warned_that_the_stage_saw_its_validation_episodes(tmp_path, caplog, shared, is_warned):
+    shared = shared | {"data.validation_share": 0.2}
+    plan = plan_study(load_study(small_study(tmp_path, settings=shared, video_stage=STAGE, seeds=[4, 5])), [])
+    last = plan.settings(plan.all_cells()[-1], "out", "shards")
+    warn_of_seen_video(plan.video_settings("out", "shards"), {"full": last})
+    assert ("validates on" in caplog.text) == is_warned
+
+
 def test_a_moved_study_goes_on_without_training_the_stage_again(moved, small_shards, monkeypatch):
     begun = []
     monkeypatch.setattr("wamkit.launchers.workflows.study.run_command", lambda *words: begun.append(words))
@@ -77,6 +101,7 @@ def test_a_moved_study_goes_on_without_training_the_stage_again(moved, small_sha
         ({"seeds": [5, 4]}, [], "run.seed: 4 → 5"),
         ({"seeds": [4, 5]}, ["model", "checkpoints"], "which is gone"),
         ({}, ["."], "which is gone"),
+        ({"seeds": [5], "video_stage": STAGE | {"train.steps": 4}}, ["."], "which is gone"),
     ],
 )
 def test_runs_from_unlike_stages_never_share_a_table(moved, small_shards, capsys, change, deleted, message):

@@ -56,10 +56,11 @@ def replay_episode(
             from wamkit.pipeline.inference.replay_future import compare_future
 
             future = compare_future(policy, episode, result.replan)
-            write = write_gif if video.lower().endswith(".gif") else write_video
-            write(video, future.frames)
     if out:
         plot(result, out)
+    if video and future:
+        write = write_gif if video.lower().endswith(".gif") else write_video
+        write(video, future.frames)
     return result, future
 
 

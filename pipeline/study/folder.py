@@ -116,9 +116,16 @@ class StudyFolder:
     def started(self) -> list[str]:
         """Returns the runs that have a checkpoint, a model or an evaluation, and a video stage that they began from."""
         runs = [run for run in self.runs if self._has_weights(run) or storage.exists(self.at(run, "eval"))]
-        if self.has_video_stage and (self._has_weights(VIDEO_STAGE) or any(map(self._began_from_video, runs))):
+        if self.has_video_stage and (self._has_weights(VIDEO_STAGE) or self._has_run_from_video()):
             return [VIDEO_STAGE, *runs]
         return runs
+
+    def _has_run_from_video(self) -> bool:
+        """This looks at every stored run, since one that the plan has left out may come back into it."""
+        runs = ["runs"]
+        for _ in ("split", "model", "seed"):
+            runs = [f"{run}/{name}" for run in runs for name in storage.list_names(self.at(run))]
+        return any(storage.exists(self.at(run, store.RUN)) and self._began_from_video(run) for run in runs)
 
     def _has_weights(self, run: str) -> bool:
         return bool(store.committed_steps(self.at(run))) or self.has_model(run)

@@ -166,7 +166,7 @@ def plan_study(study: Study, overrides: Sequence[str]) -> StudyPlan:
     """
     _check_settings(study, parse_overrides(overrides))
     if study.video_stage is not None:
-        check_stage(study)
+        check_stage(study, parse_overrides(overrides))
     model = shared_settings(study, overrides).model
     if (model.p, model.video_steps, model.future) != (None, None, "noise"):
         raise UserError(f"{study.config} sets model.p, video_steps or future, and so would blur the paradigms")

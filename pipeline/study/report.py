@@ -51,14 +51,16 @@ def write_report(folder: StudyFolder) -> str:
     cells = plan.all_cells()
     unfinished = [cell.folder for cell in cells if not folder.is_scored(cell)]
     versions = {item for _, results in folder.scored() for item in results.get("versions", {}).items()}
+    overrides = parse_overrides(plan.overrides)
+    stage_settings = dotted(plan.study.video_stage or {})
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     page = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
         study=plan.study,
         paper=plan.paper,
-        settings=_shareable(dotted(plan.study.settings) | parse_overrides(plan.overrides)),
-        video_stage=_shareable(dotted(plan.study.video_stage or {})),
+        settings=_shareable(dotted(plan.study.settings) | overrides),
+        video_stage=_shareable({key: overrides.get(key, value) for key, value in stage_settings.items()}),
         titles=TITLES,
         sections=sections,
         ms=ms,

@@ -26,6 +26,7 @@ _NEED_ACTIONS = (
     "train.action_lr",
     "train.action_draws",
 )
+_ONLY_FOR_ACTIONS = ("model.action_width", "model.action_ffn", "data.normalization", "data.zero_pad_actions")
 _VIDEO_SIZES = tuple(f"model.{name}" for name in SIZES if not name.startswith("action"))
 
 
@@ -37,12 +38,17 @@ def stage_settings(study: Study, run_dir: str, shards: str) -> dict[str, Any]:
     return {key: defaults[key] for key in _NEED_ACTIONS} | own | {"data.shards": shards}
 
 
-def check_stage(study: Study) -> None:
-    """Raises a UserError if a setting of the video stage, or of a split that starts from it, is out of place."""
+def check_stage(study: Study, overridden: dict[str, Any]) -> None:
+    """Raises a UserError if a setting of the video stage, or of a split that starts from it, is out of place.
+
+    `overridden` holds the settings from the command line, which apply to the stage too.
+    """
     for key in dotted(study.video_stage or {}):
         if key in _SET_BY_STUDY:
             raise UserError(f"a study sets {key} for its video stage; leave it out")
-        if key in _NEED_ACTIONS:
+        if key.startswith("data.") and key in overridden:
+            raise UserError(f"{key} decides what the video stage sees; change it in the study file")
+        if key in _NEED_ACTIONS or key.startswith(_ONLY_FOR_ACTIONS):
             raise UserError(f"the video stage has no actions, so {key} has no effect there; leave it out")
         if key.startswith(("prepare.", "data.shards")) or key in _VIDEO_SIZES:
             raise UserError(f"the video stage and the runs must share {key}; move it from video_stage to `settings`")
@@ -64,3 +70,17 @@ def warn_of_seen_video(stage: Settings, splits: dict[str, Settings]) -> None:
             )
         if split.data.demos_per_task:
             log.warning("The split %s keeps few demos, but its models start from the video of all of them.", name)
+        for key in ("exclude_episodes", "success_column"):
+            if (value := getattr(split.data, key)) and value != getattr(stage.data, key):
+                log.warning("The split %s leaves out demos by data.%s, but the video stage may see them.", name, key)
+        if split.data.validation_share and _validation_draw(split) != _validation_draw(stage):
+            log.warning(
+                "The video stage trains on episodes that the split %s validates on, which flatters its validation "
+                "figures. Give one data.split_seed and data.validation_share in `settings`.",
+                name,
+            )
+
+
+def _validation_draw(settings: Settings) -> tuple[float, int]:
+    data = settings.data
+    return data.validation_share, settings.run.seed if data.split_seed is None else data.split_seed

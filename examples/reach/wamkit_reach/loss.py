@@ -10,6 +10,8 @@ class SmoothLoss(FlowLoss):
 
     def losses(self, batch, output):
         losses = super().losses(batch, output)
+        if not batch.actions.numel():  # A run on video alone has no actions.
+            return losses
         # [samples, noise draws, steps, action values] → [samples, steps - 1]
         change = output.predicted_actions.diff(dim=2).square().mean((1, 3))
         smooth = self.masked_mean(change, batch.action_mask[:, 1:])

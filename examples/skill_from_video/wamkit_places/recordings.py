@@ -1,6 +1,6 @@
 """Recordings as one .places.npz file for each episode. `python -m wamkit_places.recordings FOLDER` makes them."""
 
-import sys
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -59,4 +59,6 @@ def record(out):
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description="Records the demos and the video.")
+    parser.add_argument("out", type=Path, help="the folder to write them to")
+    record(parser.parse_args().out)

@@ -95,6 +95,8 @@ def _recipe(run: Run) -> dict[str, Any]:
             value = run.settings.get(section, {}).get(name)
             if value not in (None, [], {}) and value is not False:
                 recipe[f"{section}.{name}"] = value
+    if "data.demos_per_task" in recipe and "run.seed" in recipe:  # A distillation must draw the same few demos.
+        recipe.setdefault("data.split_seed", recipe["run.seed"])
     train = run.settings.get("train", {})
     if train.get("schedule", "cosine") != "cosine":
         recipe["train.schedule"] = train["schedule"]

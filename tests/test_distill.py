@@ -130,7 +130,19 @@ def test_it_keeps_out_what_the_teacher_never_had_actions_of_unless_told_otherwis
     model = str(make_model(tmp_path, overrides=["data.held_out=a", "data.video_only=b", "run.seed=4"]))
     data = student_settings(model, wamkit.load_settings("distill")).data
     assert (data.held_out, data.video_only, data.split_seed, data.validation_share) == (("a", "b"), (), 4, 0.1)
-    assert student_settings(model, wamkit.load_settings("distill", "data.held_out=c")).data.held_out == ("c",)
+    assert student_settings(model, wamkit.load_settings("distill", "data.held_out=c")).data.held_out == ("c", "b")
+
+
+def test_a_few_shot_teacher_must_say_which_demos_it_saw(tmp_path):
+    model = make_model(tmp_path, overrides=["data.demos_per_task=5", "run.seed=4", "data.weights={k: 5}"])
+    data = student_settings(str(model), wamkit.load_settings("distill")).data
+    assert (data.split_seed, data.weights) == (4, {"k": 5})
+    config = json.loads((model / "config.json").read_text())
+    del config["origin"]["recipe"]["data.split_seed"]
+    (model / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=r"or data\.split_seed=4 if"):
+        student_settings(str(model), wamkit.load_settings("distill"))
+    assert student_settings(str(model), wamkit.load_settings("distill", "data.split_seed=0")).data.split_seed == 0
 
 
 def test_it_is_planned_and_queued(distill, teacher, small_shards, tmp_path, capsys):

@@ -44,5 +44,4 @@ def student_settings(teacher: str, settings: Settings) -> Settings:
     for key in settings.chosen_keys:
         if key in required and settings.value_of(key) != required[key]:
             raise UserError(f"distilling {teacher} needs {key}={required[key]}; leave that setting out")
-    inherited = {key: value for key, value in inherited_settings(model).items() if key not in settings.chosen_keys}
-    return settings.replace(inherited | required)
+    return settings.replace(inherited_settings(model, settings) | required)

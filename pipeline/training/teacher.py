@@ -32,6 +32,7 @@ INHERITED_KEYS = (
     "task_block",
     "demos_per_task",
     "validation_share",
+    "weights",
     "exclude_episodes",
     "success_column",
     "trim_idle",
@@ -79,18 +80,31 @@ def required_settings(name: str, teacher: ModelSpec) -> dict[str, Any]:
     }
 
 
-def inherited_settings(teacher: ModelFolder) -> dict[str, Any]:
-    """Returns the settings that keep from a student the demos which were kept from its `teacher`."""
+def inherited_settings(teacher: ModelFolder, settings: Settings) -> dict[str, Any]:
+    """Returns what to add to `settings`, to keep from a student the demos which were kept from its `teacher`.
+
+    Raises:
+        UserError: The teacher does not record which few demos it saw, and `settings` do not say.
+    """
     recipe = teacher.config.origin.recipe
+    chosen = settings.chosen_keys
+    if "data.demos_per_task" in recipe and "data.split_seed" not in {*recipe, *chosen}:
+        raise UserError(
+            f"{teacher.url} does not record which demos it saw; give the data.split_seed of its training, "
+            f"or data.split_seed={recipe.get('run.seed', 0)} if that had none"
+        )
     values = {f"data.{key}": recipe[f"data.{key}"] for key in INHERITED_KEYS if f"data.{key}" in recipe}
     if "run.seed" in recipe:
         values["data.split_seed"] = recipe.get("data.split_seed", recipe["run.seed"])
-    values["data.video_only"] = ()  # The video expert is frozen, so those tasks are held out instead.
-    if held_out := [*recipe.get("data.held_out", ()), *recipe.get("data.video_only", ())]:
-        values["data.held_out"] = held_out
     if teacher.spec.of_robot(0).scaling.as_released:
         values["data.protocol"] = "paper"
-    return values
+    values = {key: value for key, value in values.items() if key not in chosen}
+
+    held_out = settings.data.held_out if "data.held_out" in chosen else recipe.get("data.held_out", ())
+    if "data.video_only" not in chosen:  # The video expert is frozen, so those tasks are held out instead.
+        values["data.video_only"] = ()
+        held_out = (*held_out, *recipe.get("data.video_only", ()))
+    return values | ({"data.held_out": tuple(dict.fromkeys(held_out))} if held_out else {})
 
 
 def student_spec(settings: Settings, dataset: TrainingData) -> ModelSpec:

@@ -46,7 +46,8 @@ def test_every_setting_and_preset_is_described_in_sentences():
 
 def test_a_prefix_shows_types_defaults_and_presets(show):
     text = show("train.precision", "model.lora")
-    assert "train.precision (fp32, bf16 or fp8; default: bf16)" in text and "Presets: fp32 in distill-tiny, tiny" in text
+    assert "train.precision (fp32, bf16 or fp8; default: bf16)" in text
+    assert "Presets: fp32 in distill-tiny, tiny" in text
     assert "model.lora_alpha (number, or null; default: null)" in text and "train.lr" not in text
     assert "uses the `tiny` preset" in text
 

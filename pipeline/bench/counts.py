@@ -4,7 +4,7 @@ import argparse
 
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
@@ -49,7 +49,8 @@ def count_training(settings: Settings, spec: ModelSpec, size: int, compiling: bo
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     counter = WorkCounter()
     loss = FlowLoss(spec.architecture)
-    batch, noise = tree_map(mode.from_tensor, synthetic_batch(spec, size, draws=settings.train.action_draws))
+    real = synthetic_batch(spec, size, draws=settings.train.action_draws)
+    batch, noise = tree_map_only(torch.Tensor, mode.from_tensor, real)
     model = build_model(settings, spec, None)
     with mode:
         model._apply(lambda weight: torch.empty(weight.shape, dtype=weight.dtype))

@@ -21,7 +21,7 @@ from wamkit.pipeline import Policy
 from wamkit.pipeline.evaluation.benchmark import BENCHMARKS, Episode, Scene
 from wamkit.pipeline.evaluation.rollout import EpisodeRunner
 from wamkit.pipeline.inference.adapter import ClientAdapter
-from wamkit.pipeline.inference.client import RemotePolicy
+from wamkit.pipeline.inference.client import RemotePolicy, build_request
 from wamkit.pipeline.inference.presets import SERVE_PRESETS, PlainPreset, ServePreset, require_client_methods
 from wamkit.pipeline.inference.server import Server
 from wamkit.pipeline.simulators.libero import Libero
@@ -143,7 +143,8 @@ def test_the_documented_preset_converts_for_its_robot_and_for_a_simulator(exampl
         reach = import_module("reach").Reach
         monkeypatch.setattr(reach, "preset", "my_arm:MyArm")
         runner = EpisodeRunner(reach(EvalSettings()), server.url, None, {})
-        np.testing.assert_allclose(runner._request_actions({"front": FRAME}, state, "go", 3), want[:10], rtol=1e-6)
+        request = build_request(runner.benchmark.preset_class, {"front": FRAME}, state, "go", 3)
+        np.testing.assert_allclose(runner._request_actions(request)[0], want, rtol=1e-6)
 
 
 def test_a_client_imports_nothing_that_a_server_names(examples):

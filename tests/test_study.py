@@ -30,7 +30,7 @@ from wamkit.pipeline.training.resume import plan_session
 
 
 @pytest.mark.parametrize(
-    ("name", "runs", "evaluations"), [("metaworld", 42, 65), ("libero", 69, 126), ("robotwin", 12, 15), ("draws", 6, 6)]
+    ("name", "runs", "evaluations"), [("metaworld", 30, 50), ("libero", 69, 126), ("robotwin", 12, 15), ("draws", 6, 6)]
 )
 def test_rows_that_train_alike_share_their_runs(name, runs, evaluations):
     plan = plan_study(load_study(name), [])

@@ -107,18 +107,13 @@ class EvalSettings(Frozen):
             f"the policy gives {horizon} actions at a time, and {self.replan} would be executed{late}; {remedy}"
         )
 
-    def sends_prefix(self, max_delay: int) -> bool:
-        """Returns whether a model with that `max_delay` is sent the actions that are executed while it computes.
-
-        Raises:
-            UserError: The model takes a prefix, but not one so long. A shorter one would pass for a fair trial.
-        """
+    def require_max_delay(self, max_delay: int) -> None:
+        """Raises a `UserError` if a model takes too short a prefix for the delay, which would pass for a fair trial."""
         if 0 < max_delay < self.delay:
             raise UserError(
                 f"--delay {self.delay} is more than the model's max_delay; use --delay {max_delay} or less, "
                 f"or fine-tune it with model.max_delay={self.delay}"
             )
-        return 0 < self.delay <= max_delay
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -161,7 +161,7 @@ def test_a_model_is_loaded_once_gets_normalised_states_and_is_named_in_the_resul
     load, act = Policy.from_pretrained, Policy.run
     monkeypatch.setattr(Policy, "from_pretrained", lambda *a, **k: loads.append(a) or load(*a, **k))
     monkeypatch.setattr(Policy, "run", lambda self, batch: states.extend(r.state for r in batch) or act(self, batch))
-    results = run(model, "--tasks=all", "--workers=2", "--max-steps=5", "--seed=3")
+    results = run(model, "--tasks=all", "--workers=2", "--max-steps=5", "--seed=3", "--action-steps=1")
     assert len(loads) == 1
     # After the warm-up. Every episode starts at 0, and training saw −1 to 3.
     assert [float(state) for state in states[1:]] == [-0.5] * 10
@@ -169,7 +169,9 @@ def test_a_model_is_loaded_once_gets_normalised_states_and_is_named_in_the_resul
     assert results["versions"]["numpy"] == np.__version__
 
     release = Release(str(model), "lab/walker", results=[str(tmp_path / "out/results.json")])
-    assert b"| line (tasks all; seed 3; max_steps 5) | 0.0% | 10 |" in files_to_send(release)["README.md"]
+    assert (
+        b"| line (tasks all; seed 3; max_steps 5; action_steps 1) | 0.0% | 10 |" in files_to_send(release)["README.md"]
+    )
     # The same weights, read otherwise.
     other = make_model(tmp_path / "other", make_spec(["front"], action_dim=1, state_dim=1, action_shift=1))
     assert "has episodes with model_id" in run(other, "--max-steps=5", "--seed=3", status=1)
@@ -278,7 +280,8 @@ def test_physics_that_blows_up_is_a_crash(window, tmp_path, monkeypatch):
 
 def test_a_served_model_is_scored_on_metaworld_under_its_own_name(tmp_path, osmesa):
     model = make_model(tmp_path, make_spec([CAMERA], action_dim=4, state_dim=4, inputs={"fps": 80}))
-    with subprocess.Popen([*WAM, "serve", model, "--port=0"], stdout=subprocess.PIPE, text=True) as server:
+    serve = [*WAM, "serve", model, "--port=0", "--action-steps=1"]
+    with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
         try:
             url = server.stdout.readline().split()[-1]
             words = ["eval", url, "--tasks=door-open", "--trials=1", "--max-steps=20"]
@@ -290,5 +293,6 @@ def test_a_served_model_is_scored_on_metaworld_under_its_own_name(tmp_path, osme
         finally:
             server.terminate()
     results = read(tmp_path / "out")
-    assert read_model(model).config.identity(None, False).items() <= results.items()
+    assert read_model(model).config.identity(None, False, None, 1).items() <= results.items()
+    assert results["title"].endswith("; action_steps 1)")
     assert {"metaworld", "mujoco"} < results["versions"].keys()

@@ -79,7 +79,7 @@ def read_robotwin(model: str, eval_result: str, out: str, options: dict[str, Any
         raise UserError(ROBOTWIN_USAGE)
     identity = source.identity("plain")
     folder = EvalFolder(out, identity)
-    results = robotwin.read_results(eval_result, identity["model_id"], settings) | identity
+    results = robotwin.read_results(eval_result, identity["model_id"], settings, source.acting_options()) | identity
     folder.write_results(results)
     return results
 
@@ -105,7 +105,8 @@ class Evaluation:
         if horizon := self.model.horizon():
             self.settings = self.benchmark.settings = self.settings.for_horizon(horizon)
         if self.settings.delay:
-            self.settings.sends_prefix(self.model.max_delay())  # It refuses too long a delay, before any job is queued.
+            self.settings.require_max_delay(self.model.max_delay())
+        self._acting_options = self.model.acting_options()
         self.scenes = list(dict.fromkeys(episode.scene for episode in self.episodes))
         self.folder = EvalFolder(out, self.model.identity(self.benchmark.preset_class.name) | self.benchmark.rules)
         if self.folder.has_finished_any() and not self.folder.setup["model_id"] and not same_model:
@@ -124,7 +125,7 @@ class Evaluation:
 
     def write_results(self) -> dict[str, Any]:
         """Writes and returns `results.json`, once every episode has an outcome. Raises EpisodesCrashed if any did."""
-        results = summarize(self.benchmark, self.folder)
+        results = summarize(self.benchmark, self.folder, self._acting_options)
         self.folder.write_results(results)
         if results["crashed"]:
             raise EpisodesCrashed(results)

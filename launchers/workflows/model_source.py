@@ -26,6 +26,8 @@ LOADING_OPTIONS = (
     "clip",
     "allow_padding",
 )
+# These change how the same weights act.
+ACTING_OPTIONS = ("precision", "video_steps", "action_steps", "clip")
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,15 @@ class ModelSource:
             return self.folder.spec.architecture.max_delay
         with self.connect() as remote:
             return remote.max_delay
+
+    def acting_options(self) -> dict[str, Any]:
+        """Returns those of `ACTING_OPTIONS` that the model is loaded with, as far as a server tells them."""
+        options = self.options
+        if self.is_server:
+            with self.connect() as remote:
+                told = remote.metadata.get("acting_options")
+            options = told if isinstance(told, dict) else {}
+        return {name: options[name] for name in ACTING_OPTIONS if name in options}
 
     def identity(self, preset: str | None = None) -> dict[str, Any]:
         """Returns the `weights_hash` and `model_id` that results record. A server must have that serve `preset`."""

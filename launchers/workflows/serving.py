@@ -21,7 +21,7 @@ def serve(model: ModelSource, settings: ServeSettings) -> None:
     from wamkit.pipeline.inference.server import Server
 
     server = Server(model.folder.spec, settings, os.environ.get(API_KEY))
-    server.metadata |= model.identity()
+    server.metadata |= model.identity() | {"acting_options": model.acting_options()}
     with server.running(model.load()), suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         print(f"Serving at {server.url}", flush=True)

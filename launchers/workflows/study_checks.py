@@ -42,7 +42,7 @@ def check_delays(folder: StudyFolder, shards: str) -> None:
         for cell in cells:
             options = folder.plan.study.test(cell.column, cell.split)
             if options.delay:
-                options.sends_prefix(folder.settings(run, shards).model.max_delay)
+                options.require_max_delay(folder.settings(run, shards).model.max_delay)
 
 
 def check_actions(folder: StudyFolder, action_dim: int) -> None:

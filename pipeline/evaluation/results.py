@@ -117,8 +117,12 @@ def _read_stored(url: str, kind: str) -> dict[str, Any]:
     return content
 
 
-def summarize(benchmark: Benchmark, folder: EvalFolder) -> dict[str, Any]:
-    """Returns the content of `results.json`. It raises a `UserError` if `folder` lacks an episode of `benchmark`."""
+def summarize(benchmark: Benchmark, folder: EvalFolder, acting_options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the content of `results.json`, for a policy that was loaded with `acting_options`.
+
+    Raises:
+        UserError: `folder` lacks an episode of `benchmark`.
+    """
     episodes = benchmark.episodes()
     if missing := [episode for episode in episodes if episode not in folder.outcomes]:
         raise UserError(f"{len(missing)} of {len(episodes)} episodes have not run, such as {missing[0].name}")
@@ -127,7 +131,7 @@ def summarize(benchmark: Benchmark, folder: EvalFolder) -> dict[str, Any]:
     if not benchmark.has_total({episode.scene for episode in episodes if folder.is_finished(episode)}):
         total |= {"success_rate": None, "interval": None}
     return {
-        "title": _title(benchmark, total["crashed"]),
+        "title": _title(benchmark, acting_options, total["crashed"]),
         **total,
         **folder.setup,
         **_smoothness(outcomes),
@@ -209,14 +213,15 @@ def _tally_by(outcomes: Iterable[Outcome], key: str) -> dict[str, Any]:
     return {name: _tally(members) for name, members in grouped.items()}
 
 
-def _title(benchmark: Benchmark, crashed: int) -> str:
+def _title(benchmark: Benchmark, acting_options: dict[str, Any], crashed: int) -> str:
     """Names the benchmark and every changed option, so that a part of it cannot pass for the whole on a model card."""
     options = benchmark.settings.model_dump(exclude=set(EXECUTION_OPTIONS), exclude_defaults=True)
-    notes = [f"{key} {_format_option(value)}" for key, value in options.items()]
+    notes = name_options(options | acting_options)
     if crashed:
         notes.append(f"{crashed} crashed and left out")
     return f"{benchmark.name} ({'; '.join(notes)})" if notes else benchmark.name
 
 
-def _format_option(value: object) -> str:
-    return ", ".join(value) if isinstance(value, tuple) else str(value)
+def name_options(options: dict[str, Any]) -> list[str]:
+    """Returns each of `options` with its value, as a title gives them."""
+    return [f"{key} {', '.join(value) if isinstance(value, tuple) else value}" for key, value in options.items()]

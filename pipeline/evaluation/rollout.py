@@ -113,7 +113,8 @@ class EpisodeRunner:
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"the policy's answer has no `actions`, an array of numbers ({error!r:.100})") from None
         _check_actions(actions, benchmark)
-        if not benchmark.settings.sends_prefix(self._policy.max_delay):
+        benchmark.settings.require_max_delay(self._policy.max_delay)
+        if not (benchmark.settings.delay and self._policy.max_delay):
             return actions, {}
         # The server takes a prefix in the form in which it sent it, not in the simulator's.
         sent = np.asarray(reply.get("actions"))

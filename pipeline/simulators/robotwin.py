@@ -9,19 +9,20 @@ from typing import Any
 
 from wamkit.configs.errors import UserError, format_list
 from wamkit.configs.evaluation import EvalSettings
-from wamkit.pipeline.evaluation.results import score
+from wamkit.pipeline.evaluation.results import name_options, score
 
 TRIALS = 100  # RoboTwin's script plays this many episodes, and records only their success rate.
 TASKS = 50
 
 
-def read_results(folder: str, model_id: str, settings: EvalSettings) -> dict[str, Any]:
+def read_results(folder: str, model_id: str, settings: EvalSettings, acting_options: dict[str, Any]) -> dict[str, Any]:
     """Gathers one model's results from RoboTwin's files.
 
     Args:
         folder: RoboTwin's `eval_result` folder.
         model_id: The model's id, under which RoboTwin filed its results.
         settings: The tasks, groups, trials and protocol to read. A group is one of RoboTwin's task configs.
+        acting_options: The options that the policy was loaded with, which the title names.
 
     Returns:
         The content of a `results.json`, without the episodes' outcomes, which RoboTwin does not record.
@@ -61,7 +62,7 @@ def read_results(folder: str, model_id: str, settings: EvalSettings) -> dict[str
         notes.append(f"protocol {settings.protocol}")
     return {
         "benchmark": "robotwin",
-        "title": f"robotwin ({'; '.join(notes)})",
+        "title": f"robotwin ({'; '.join(notes + name_options(acting_options))})",
         "protocol": settings.protocol,
         **tally([count for counts in by_task.values() for count in counts]),
         "groups": {name: tally(counts) for name, counts in by_group.items()},

@@ -32,6 +32,49 @@ def test_a_suggested_layout_fits(world, gpu_gb):
     assert estimate(load_settings("libero", changes), world, gpu_gb)["memory_gb"]["total"] <= 0.9 * gpu_gb
 
 
+def times(capsys, *words):
+    assert main(["plan", "--config=libero", "train.steps=36000", "--json", *words]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    return plan, {row["gpus"]: row for row in plan["estimated_times"]}
+
+
+def test_the_time_is_above_its_floors_and_follows_the_gpu_and_the_network(capsys):
+    plan, one_node = times(capsys, "launch.processes=8", "--gpu=H100")
+    assert list(one_node) == [8] and one_node[8]["slowest_part"] == "gpu"
+    least, most = one_node[8]["step_s"]
+    assert 16 * plan["tflop_per_sample"] / 989 < least < most
+    assert one_node[8]["run_hours"] == pytest.approx([10 * least, 10 * most], rel=0.05)
+    assert times(capsys, "launch.processes=8", "--gpu=a100")[1][8]["step_s"][0] > 2 * least
+
+    words = ["launch.processes=64", "train.global_batch=1024", "--gpu=h100"]
+    plan, slow = times(capsys, *words, "--network-gbit=100")
+    assert list(slow) == [8, 16, 32, 64, 128, 256, 512] and slow[64]["slowest_part"] == "network"
+    assert slow[64]["step_s"][0] > plan["sent_gb_per_step"]["data_parallel"] / 12.5
+    assert times(capsys, *words, "--network-gbit=3200")[1][64]["slowest_part"] == "gpu"
+
+
+def test_on_a_slow_network_it_suggests_the_stage_that_sends_once_a_step(capsys):
+    words = ["launch.processes=16", "train.global_batch=1024", "--network-gbit=100"]
+    plan, before = times(capsys, *words, "--gpu=h100")
+    assert plan["changes_for_speed"] == ["parallel.zero=1"]
+    plan, after = times(capsys, *words, "--gpu=h100", "parallel.zero=1")
+    assert after[16]["fits"] and after[16]["step_s"][1] < before[16]["step_s"][0] and not plan["changes_for_speed"]
+    assert times(capsys, *words, "--gpu=a100-40gb")[0]["changes_for_speed"] == []  # That stage does not fit there.
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["launch.processes=16", "--gpu=h100"], "give the rate between nodes"),
+        (["--network-gbit=400"], "also needs --gpu"),
+        (["--gpu=h100", "parallel.offload=true", "parallel.zero=3"], "cannot be estimated"),
+    ],
+)
+def test_a_time_that_cannot_be_estimated_is_refused(words, message, capsys):
+    assert main(["plan", "--config=libero", *words]) == 1
+    assert message in capsys.readouterr().err
+
+
 def test_steps_and_the_size_of_shards_come_from_the_data(small_shards, capsys):
     words = [f"data.shards={small_shards}", "data.validation_share=0", "train.epochs=2"]
     plan = estimate(load_settings("tiny", words), 1)

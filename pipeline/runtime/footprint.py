@@ -1,5 +1,6 @@
 """Works out how much GPU memory and network traffic a training step takes in a parallel layout."""
 
+import copy
 import json
 import math
 from contextlib import suppress
@@ -45,6 +46,12 @@ class Footprint:
         self._trained = [weight for weight in self._all if not weight.frozen]
         self.parameters = sum(map(_size, self._all))
         self.trained_parameters = sum(map(_size, self._trained))
+
+    def on(self, world: int) -> "Footprint":
+        """Returns the footprint of the same model on another number of processes."""
+        other = copy.copy(self)
+        other._world = world
+        return other
 
     def memory(self, settings: Settings) -> tuple[dict[str, float], float]:
         """Returns the bytes on each GPU by their use, and the bytes that each rank offloads to the host."""

@@ -1,9 +1,10 @@
-"""Estimates what a run will need in memory, traffic and storage. It works from the model's shapes, with no GPU."""
+"""Estimates what a run will need in memory, traffic, storage and time, from the model's shapes and with no GPU."""
 
 import math
 from typing import Any
 
 from wamkit.checkpoints.folder import DTYPES
+from wamkit.configs.gpus import Hardware
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import LATENT_CHANNELS, Encoders, Inputs, ModelSpec
 from wamkit.data_prep.encoders import TINY
@@ -12,6 +13,7 @@ from wamkit.data_prep.encoders.weights import UMT5_WIDTH
 from wamkit.pipeline.data.dataset import TrainingData
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 from wamkit.pipeline.runtime.counts import run_flops
+from wamkit.pipeline.runtime.duration import Durations
 from wamkit.pipeline.runtime.footprint import STATE_BYTES, Footprint
 from wamkit.pipeline.training.checks import check_controls
 from wamkit.pipeline.training.schedule import count_steps, plan_batches
@@ -35,13 +37,14 @@ def assumed_inputs(settings: Settings) -> Inputs:
     ).model_copy(update=prepare.window)
 
 
-def estimate(settings: Settings, world: int, gpu_gb: float = 80) -> dict[str, Any]:
+def estimate(settings: Settings, world: int, gpu_gb: float = 80, hardware: Hardware | None = None) -> dict[str, Any]:
     """Returns the figures that `wam plan` prints.
 
     Args:
         settings: The run's settings. Without `data.shards`, the inputs are those of `assumed_inputs`.
         world: The number of processes.
         gpu_gb: The memory of each GPU.
+        hardware: If it is given, the figures include those of `Durations.report`.
 
     Raises:
         UserError: The layout cannot work on `world` processes, or the settings do not suit the shards.
@@ -75,6 +78,8 @@ def estimate(settings: Settings, world: int, gpu_gb: float = 80) -> dict[str, An
         "run_at_most": checkpoint * (settings.checkpoint.keep + 1) + frozen + milestones.get("milestones", 0),
         "model": weight_bytes * footprint.parameters,
     }
+    usable = USABLE_SHARE * gpu_gb * 1e9
+    times = Durations(footprint, flops, hardware, usable).report(settings, world, steps) if hardware else {}
     return {
         "parameters": footprint.parameters,
         "trained_parameters": footprint.trained_parameters,
@@ -88,7 +93,8 @@ def estimate(settings: Settings, world: int, gpu_gb: float = 80) -> dict[str, An
         "sent_gb_per_step": _in_gb(footprint.traffic(settings)),
         "storage_gb": _in_gb(stored),
         "gpu_gb": gpu_gb,
-        "changes_to_fit": footprint.changes_to_fit(settings, USABLE_SHARE * gpu_gb * 1e9),
+        "changes_to_fit": footprint.changes_to_fit(settings, usable),
+        **times,
     }
 
 

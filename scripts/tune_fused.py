@@ -23,7 +23,8 @@ NARROW = [LinearTiling(outputs, 128, 3, splits) for outputs in (32, 64) for spli
 ATTENTION = [AttentionTiling(queries, keys, 3) for queries in (16, 32, 64) for keys in (64, 128)]
 CANDIDATES = [
     *((layers, name, WIDE) for name in ("QKV", "CROSS_Q", "FFN_UP")),
-    *((layers, name, NARROW) for name in ("ATTENTION_OUT", "FFN_DOWN")),
+    *((layers, name, NARROW) for name in ("CROSS_OUT", "FFN_DOWN")),
+    (layers, "SELF_OUT", [LinearTiling(outputs, 128, stages) for outputs in (16, 32) for stages in (4, 6)]),
     (layers.FewRowLayers, "attention_tiling", ATTENTION),
 ]
 

@@ -23,6 +23,15 @@ CASES = {
 }
 
 
+def with_varied_norms(policy):
+    """Norms start at a weight of 1 and a bias of 0, where a kernel that took the wrong one would not show."""
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in policy.model.named_parameters():
+        if ".norm" in name:
+            weight.data += 0.3 * torch.randn(weight.shape, generator=generator).to(weight)
+    return policy
+
+
 def error(architecture, batch, device="cpu", change=lambda model: None, **options):
     """Of the actions, against how far the model moved them; and the kind of layers that the action expert got."""
     spec = make_spec(**architecture)
@@ -30,8 +39,8 @@ def error(architecture, batch, device="cpu", change=lambda model: None, **option
     if delay := spec.architecture.max_delay:  # The scenes get different delays.
         prefix = np.linspace(-1, 3, 7 * delay).reshape(delay, 7)
         scenes = [scene._replace(prev_chunk_left_over=prefix, inference_delay=delay >> scene.seed) for scene in scenes]
-    want = policy_of(spec).act_batch(scenes)
-    policy = policy_of(spec, device, compile=False, **options)
+    want = with_varied_norms(policy_of(spec)).act_batch(scenes)
+    policy = with_varied_norms(policy_of(spec, device, compile=False, **options))
     noise = 1 + 2 * np.stack([policy.noise(scene.seed)[1] for scene in scenes])
     for scene, start, chunk in zip(scenes, noise, want, strict=True):
         start[: scene.inference_delay] = chunk[: scene.inference_delay]

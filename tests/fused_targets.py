@@ -69,7 +69,7 @@ def compile_all(sm, batches=(1, 4), **architecture):
         for fp8 in (False, True) if sm >= 89 else (False,):
             for batch in batches:  # 1 takes `FewRowLayers`, and 4 does not.
                 act(batch, fp8, **architecture)
-        act(1, False, **architecture | {"max_delay": 8})  # This adds only variants of the smallest kernel.
+        act(1, False, **architecture | {"max_delay": 8})  # This adds only variants of two kernels.
     return kernels
 
 

@@ -19,7 +19,8 @@ def test_a_warm_server_only_replays_its_graphs(name, record_property):
     assert figures["graph_breaks"] == []
     assert figures["compiled_later"] == figures["captured_later"] == figures["stray_launches"] == 0
     assert figures["replays_a_call"] == figures["waits_a_call"] == 1
-    assert 0 < 300 * figures["action_layer_launches"] < figures["launches"]
+    assert 0 < figures["action_layer_launches"] <= 10
+    assert 300 * figures["action_layer_launches"] < figures["launches"] <= 4000
     # The stand-in gives every path the same time and actions, so one is missing only if it could not be run.
     assert all(paths == [FUSED_ACTION, FUSED_VIDEO, SECOND_STREAM] for paths in figures["fast_paths"].values())
     assert (figures["fp8_products"] > 0) == (FP8 in CASES[name])

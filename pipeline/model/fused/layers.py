@@ -13,6 +13,7 @@ from wamkit.pipeline.model.attention import KeysValues
 from wamkit.pipeline.model.block import Block
 from wamkit.pipeline.model.experts import ActionExpert, Expert, TimeConditioning
 from wamkit.pipeline.model.fused.attention import AttentionTiling, Projection, attend_fused
+from wamkit.pipeline.model.fused.folded_norm import FoldedNorm
 from wamkit.pipeline.model.fused.linear import LinearTiling, linear_gelu, linear_in_parts, linear_with_squares
 from wamkit.pipeline.model.fused.norm import add_and_norm, norm_heads
 from wamkit.pipeline.model.fused.quantize import fp8_linear
@@ -21,7 +22,8 @@ FEW_ROWS = 64  # With more actions than this in a batch, the products are left t
 TILE = 128  # All of these tilings divide it.
 QKV = LinearTiling(outputs=64, inputs=128, stages=4)
 CROSS_Q = FFN_UP = LinearTiling(outputs=32, inputs=128, stages=4)
-ATTENTION_OUT = LinearTiling(outputs=64, inputs=128, stages=3, splits=8)
+SELF_OUT = LinearTiling(outputs=16, inputs=128, stages=6)
+CROSS_OUT = LinearTiling(outputs=64, inputs=128, stages=3, splits=8)
 FFN_DOWN = LinearTiling(outputs=64, inputs=128, stages=4, splits=8)
 
 
@@ -76,8 +78,7 @@ class FusedLayers:
                 continue
             attended = attend_fused(qkv, video_kv[layer] if video_kv else None, tokens, self.attention_tiling)
 
-            normed = norm(self._output(attended, own.o), attn_gate, block.norm3.bias, block.norm3.weight)
-            q = self._project(normed, cross.q, [cross.norm_q.weight], None, batch)
+            q = self._cross_queries(layer, attended, stream, attn_gate, is_prefix)
             attended = attend_fused(q, context, tokens, self.attention_tiling)
 
             normed = norm(self._output(attended, cross.o), None, ffn_shift, ffn_scale)
@@ -93,6 +94,16 @@ class FusedLayers:
         heads = self._split_heads(self._linear(x, layer), weights[0], batch)
         norm_heads(heads, weights, rope)
         return Projection(heads, None, weights, None)
+
+    def _cross_queries(
+        self, layer: int, attended: Tensor, stream: Tensor, gate: Tensor, is_prefix: Tensor | None
+    ) -> Projection:
+        """Adds the output of self-attention to the `stream`, and returns the queries for cross-attention."""
+        block = self.blocks[layer]
+        cross = block.cross_attn
+        update = self._output(attended, block.self_attn.o)
+        normed = add_and_norm(stream, update, gate, block.norm3.bias, block.norm3.weight, attended.dtype, is_prefix)
+        return self._project(normed, cross.q, [cross.norm_q.weight], None, len(stream))
 
     def _output(self, attended: Tensor, layer: nn.Linear) -> Tensor:
         return self._linear(attended, layer)[None]
@@ -120,14 +131,26 @@ class FewRowLayers(FusedLayers):
 
     attention_tiling = AttentionTiling(queries=16, keys=64, stages=3)
 
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        super().__init__(blocks)
+        with torch.no_grad():
+            self._folded = [FoldedNorm(block.self_attn.o, block.norm3, block.cross_attn.q) for block in blocks]
+
     def _project(
         self, x: Tensor, layer: nn.Linear, weights: list[Tensor], rope: Tensor | None, batch: int
     ) -> Projection:
-        projected, squares = linear_with_squares(x, layer, CROSS_Q if rope is None else QKV)
+        projected, squares = linear_with_squares(x, layer, QKV)
         return Projection(self._split_heads(projected, weights[0], batch), squares, weights, rope)
 
+    def _cross_queries(
+        self, layer: int, attended: Tensor, stream: Tensor, gate: Tensor, is_prefix: Tensor | None
+    ) -> Projection:
+        projected, squares = self._folded[layer](attended, stream, gate, is_prefix, (SELF_OUT, CROSS_Q))
+        weight = self.blocks[layer].cross_attn.norm_q.weight
+        return Projection(self._split_heads(projected, weight, len(stream)), squares, [weight], None)
+
     def _output(self, attended: Tensor, layer: nn.Linear) -> Tensor:
-        return linear_in_parts(attended, layer, ATTENTION_OUT)
+        return linear_in_parts(attended, layer, CROSS_OUT)
 
     def _feed_forward(self, x: Tensor, ffn: Any) -> Tensor:
         up, _, down = ffn

@@ -1,7 +1,7 @@
 """Linear layers for a few rows, whose time is that of reading the weights. These may be stored in FP8."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -29,6 +29,51 @@ def gelu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def product(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    rows: tl.tensor,
+    K: tl.constexpr,
+    SPAN: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> tl.tensor:
+    """Waits for `x`, and returns the outputs `n` of its rows `m` as [n, m], over this program's `SPAN` inputs."""
+    first = tl.program_id(1) * SPAN
+    k = first + tl.arange(0, BLOCK_K)
+    if OVERLAP:
+        prefetch(weight + n * K + first, (n >= 0) & (tl.program_id(2) == 0), SPAN)
+    if scales is not None:
+        scale = tl.load(scales + n)
+    wait_for_inputs(OVERLAP)
+
+    # The product is transposed, since Hopper's matrix units want 64 rows, which only the weights have.
+    total = tl.zeros((n.shape[0], m.shape[0]), tl.float32)
+    for start in range(0, SPAN, BLOCK_K):
+        weights = tl.load(weight + n[:, None] * K + k[None, :] + start, eviction_policy="evict_first")
+        inputs = tl.load(x + m[None, :] * K + k[:, None] + start, m[None, :] < rows, 0.0)
+        if not OVERLAP:  # Before Hopper, Triton 3.6 cannot convert FP8 to bf16 directly.
+            weights = weights.to(tl.float32)
+        total = tl.dot(weights.to(inputs.dtype), inputs, total)
+    if scales is not None:
+        total *= scale[:, None]
+    return total
+
+
+@triton.jit
+def store_with_squares(
+    total: tl.tensor, out: tl.tensor, squares: tl.tensor, m: tl.tensor, n: tl.tensor, rows: tl.tensor, N: tl.constexpr
+) -> None:
+    """Stores a result of `product`, and each row's sum of squares unless `squares` is None."""
+    if squares is not None:
+        tl.store(squares + m * (N // n.shape[0]) + tl.program_id(0), tl.sum(total * total, 0), m < rows)
+    tl.store(out + (tl.program_id(1) * rows + m[None, :]) * N + n[:, None], total, m[None, :] < rows)
+
+
+@triton.jit
 def _linear(
     x: tl.tensor,
     weight: tl.tensor,
@@ -36,73 +81,58 @@ def _linear(
     bias: tl.tensor,
     out: tl.tensor,
     squares: tl.tensor,
+    GELU: tl.constexpr,
     rows: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     SPAN: tl.constexpr,
-    GELU: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    tile = tl.program_id(0)
-    split = tl.program_id(1)
-    n = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     m = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M)
-    k = split * SPAN + tl.arange(0, BLOCK_K)
-    is_row = m < rows
-    if OVERLAP:
-        prefetch(weight + n * K + split * SPAN, (n < N) & (tl.program_id(2) == 0), SPAN)
-    offset = tl.where(split == 0, tl.load(bias + n), 0).to(tl.float32)
-    if scales is not None:
-        scale = tl.load(scales + n)
-    wait_for_inputs(OVERLAP)
-
-    # The product is transposed, since Hopper's matrix units want 64 rows, which only the weights have.
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for start in range(0, SPAN, BLOCK_K):
-        weights = tl.load(weight + n[:, None] * K + k[None, :] + start, eviction_policy="evict_first")
-        inputs = tl.load(x + m[None, :] * K + k[:, None] + start, is_row[None, :], 0.0)
-        if not OVERLAP:  # Before Hopper, Triton 3.6 cannot convert FP8 to bf16 directly.
-            weights = weights.to(tl.float32)
-        total = tl.dot(weights.to(inputs.dtype), inputs, total)
-    if scales is not None:
-        total *= scale[:, None]
-    total += offset[:, None]
-
+    offset = tl.where(tl.program_id(1) == 0, tl.load(bias + n), 0).to(tl.float32)
+    total = product(x, weight, scales, m, n, rows, K, SPAN, BLOCK_K, OVERLAP) + offset[:, None]
     if GELU:
         total = gelu(total)
-    if squares is not None:
-        tl.store(squares + m * (N // BLOCK_N) + tile, tl.sum(total * total, 0), is_row)
-    tl.store(out + (split * rows + m[None, :]) * N + n[:, None], total, is_row[None, :])
+    store_with_squares(total, out, squares, m, n, rows, N)
 
 
-def _launch(x: Tensor, layer: nn.Linear, tiling: LinearTiling, out: Tensor, squares: Tensor | None, gelu: bool) -> None:
-    splits, rows, outputs = out.shape
+def stored_weight(layer: nn.Linear) -> tuple[Tensor, Tensor | None]:
+    """Returns the values of `layer`'s weight, and if torchao has quantized it, each output's scale."""
+    return getattr(layer.weight, "qdata", layer.weight), getattr(layer.weight, "scale", None)
+
+
+def launch(kernel: Any, x: Tensor, layer: nn.Linear, tiling: LinearTiling, *arguments: Any, splits: int = 1) -> None:
+    """Runs a `kernel` that calls `product`. Its own `arguments` come between the weight's and the sizes."""
+    outputs = layer.out_features
     inputs = layer.in_features
-    # torchao keeps a quantized weight as `qdata`, with a `scale` for each output.
-    weight = getattr(layer.weight, "qdata", layer.weight)
-    scales = getattr(layer.weight, "scale", None)
-    _linear[(outputs // tiling.outputs, splits, triton.cdiv(rows, BLOCK_ROWS))](
-        x, weight, scales, layer.bias, out, squares, rows,
-        outputs, inputs, inputs // splits, gelu, BLOCK_ROWS, tiling.outputs, tiling.inputs,
+    kernel[(outputs // tiling.outputs, splits, triton.cdiv(len(x), BLOCK_ROWS))](
+        x, *stored_weight(layer), *arguments,
+        len(x), outputs, inputs, inputs // splits, BLOCK_ROWS, tiling.outputs, tiling.inputs,
         num_stages=tiling.stages, **launch_options(x.device),
     )  # fmt: skip
 
 
+def empty_with_squares(x: Tensor, layer: nn.Linear, tiling: LinearTiling) -> tuple[Tensor, Tensor]:
+    """Returns the two tensors that `store_with_squares` fills."""
+    squares = x.new_empty(len(x), layer.out_features // tiling.outputs, dtype=torch.float32)
+    return x.new_empty(len(x), layer.out_features), squares
+
+
 def linear_with_squares(x: Tensor, layer: nn.Linear, tiling: LinearTiling) -> tuple[Tensor, Tensor]:
     """Returns `layer(x)` for the rows `x`, and for an RMS norm the sum of its squares in each tile [rows, tiles]."""
-    out = x.new_empty(len(x), layer.out_features)
-    squares = x.new_empty(len(x), layer.out_features // tiling.outputs, dtype=torch.float32)
-    _launch(x, layer, tiling, out[None], squares, gelu=False)
+    out, squares = empty_with_squares(x, layer, tiling)
+    launch(_linear, x, layer, tiling, layer.bias, out, squares, False)
     return out, squares
 
 
 def linear_gelu(x: Tensor, layer: nn.Linear, tiling: LinearTiling) -> Tensor:
     """Returns `GELU(layer(x))` for the rows `x`."""
     out = x.new_empty(len(x), layer.out_features)
-    _launch(x, layer, tiling, out[None], None, gelu=True)
+    launch(_linear, x, layer, tiling, layer.bias, out, None, True)
     return out
 
 
@@ -113,5 +143,5 @@ def linear_in_parts(x: Tensor, layer: nn.Linear, tiling: LinearTiling) -> Tensor
     """
     splits = math.gcd(tiling.splits, layer.in_features // tiling.inputs)
     parts = x.new_empty(splits, len(x), layer.out_features, dtype=torch.float32)
-    _launch(x, layer, tiling, parts, None, gelu=False)
+    launch(_linear, x, layer, tiling, layer.bias, parts, None, False, splits=splits)
     return parts

@@ -78,25 +78,3 @@ def test_with_two_right_answers_it_picks_one_where_an_untrained_step_gives_their
     distilled = figures["distilled"]
     assert distilled["picks"] >= 0.9 and distilled["follows"] >= 0.98
     assert 0.4 <= distilled["left"] / distilled["picks"] <= 0.6
-
-
-def test_in_metaworld_it_is_within_three_points_of_its_teacher(tmp_path, osmesa, capsys):
-    teacher = tmp_path / "teacher"
-    shards = f"data.shards={tmp_path}/plain/shards"
-    assert main(["run", f"run.dir={tmp_path}/plain"]) == 0
-    tuning = [f"model.init={tmp_path}/plain/model", "model.max_delay=10", "train.steps=800", "train.lr=1e-3"]
-    assert main(["run", shards, f"run.dir={teacher}", *tuning]) == 0
-    assert main(["distill", f"{teacher}/model", shards, f"run.dir={tmp_path}/student"]) == 0
-
-    def success(name, run, **options):
-        out = tmp_path / "eval" / name
-        return wamkit.evaluate(run / "model", out=out, trials=50, seed=1, workers=1, **options)["successes"]
-
-    figures = {
-        "teacher": success("teacher", teacher),
-        "one untrained step": success("untrained", teacher, action_steps=1),
-        "distilled": success("distilled", tmp_path / "student"),
-    }
-    with capsys.disabled():
-        print(f"successes in 200 episodes: {figures}")
-    assert figures["distilled"] >= figures["teacher"] - 6

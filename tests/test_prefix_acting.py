@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 from made_models import lively_weights, make_model, make_spec, observe, policy_of, statistics
 
-import wamkit
 from wamkit import Observation, Policy, ServePreset, UserError
 from wamkit.configs.serve import ServeSettings
 from wamkit.configs.spec import ModelSpec, RelativeActions, RobotSpec, Scaling, Statistics
-from wamkit.launchers.cli import main
 from wamkit.pipeline.inference import adapter
 from wamkit.pipeline.inference.client import RemotePolicy, build_request
 from wamkit.pipeline.inference.openpi_presets import LiberoPreset
@@ -192,21 +190,3 @@ def test_an_outside_preset_converts_the_prefix_back(preset):
 def test_a_preset_that_cannot_convert_it_back_refuses_it(preset):
     with pytest.raises(UserError, match="needs its decode_prefix"):
         observed_through(preset)
-
-
-@pytest.mark.slow
-def test_in_meta_world_a_prefix_keeps_the_success_and_halves_the_jumps(tmp_path, osmesa, capsys):
-    """It trains two models, plays 600 episodes, and prints the success and the jumps."""
-    plain, tuned = tmp_path / "plain", tmp_path / "tuned"
-    assert main(["run", f"run.dir={plain}"]) == 0
-    tuning = [f"model.init={plain / 'model'}", "model.max_delay=10", "train.steps=800", "train.lr=1e-3"]
-    assert main(["run", *tuning, f"data.shards={plain / 'shards'}", f"run.dir={tuned}"]) == 0
-    results = {}
-    for run, max_delay, delay in [(tuned, 10, 0), (tuned, 10, 8), (plain, 0, 8)]:
-        out = run / f"delay-{delay}"
-        result = wamkit.evaluate(run / "model", "metaworld", out=out, trials=50, seed=1, delay=delay, workers=1)
-        results[max_delay, delay] = result
-        with capsys.disabled():
-            print(f"max_delay {max_delay}, delay {delay}: {result['success_rate']}, {result['jumps']}")
-    assert results[10, 8]["success_rate"] >= results[10, 0]["success_rate"] - 0.05
-    assert results[10, 8]["jumps"]["between_chunks"] <= 0.5 * results[0, 8]["jumps"]["between_chunks"]

@@ -9,7 +9,7 @@ from cases import HERE, OUT
 
 summary = {"failed": {}}
 # Parts of the cases' names, longest case first, so that the workers end together. A new case goes before them all.
-LONGEST = ["wam_run", "[libero-24gb]", "[step]", "[zero-3]", "[chunk]", "streams", "[chunk-fp8]", "older_gpus"]
+LONGEST = ["wam_run", "[step]", "[tensor-2]", "[chunk]", "distilled_chunk", "streams", "older_gpus"]
 
 
 @pytest.hookimpl(trylast=True)  # after the slow cases have been left out

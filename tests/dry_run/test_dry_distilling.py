@@ -3,11 +3,10 @@
 import pytest
 from cases import figures_of
 
-pytestmark = pytest.mark.slow
-
 DELAY = "model.max_delay=10"
 
 
+@pytest.mark.slow
 def test_distilling_takes_the_planned_memory_and_fits_40_gb(tmp_path, record_property):
     (tmp_path / "settings.yaml").write_text("extends: [libero, distill]")
     # Two micro-batches take the memory that the preset's eight do.

@@ -9,7 +9,7 @@ FP8 = "train.precision=fp8"
 # Name: the largest batch, and settings. Each batch size is compiled apart, so CI has few.
 CASES = {"chunk": (2,), "chunk-fp8": (1, FP8), "serve": (8,), "serve-fp8": (8, FP8)}
 CASES["chunk-delay"] = (1, "model.max_delay=10")
-IN_CI = ("chunk", "chunk-fp8")
+IN_CI = ("chunk",)
 
 
 @pytest.mark.parametrize("name", [n if n in IN_CI else pytest.param(n, marks=pytest.mark.slow) for n in CASES])

@@ -15,7 +15,7 @@ CASES = {
     "fp8": (8, "H100", "libero", "train.precision=fp8"),
     "robotwin": (8, "H100", "robotwin"),
 }
-IN_CI = ("step", "zero-3", "libero-24gb")
+IN_CI = ("step", "tensor-2")
 
 
 @pytest.mark.parametrize("name", [n if n in IN_CI else pytest.param(n, marks=pytest.mark.slow) for n in CASES])

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from made_models import SIZES
-from support import ROOT
+from support import ROOT, wam
 from torch.utils.flop_counter import FlopCounterMode
 
 from wamkit.configs.load import load_settings
@@ -21,6 +21,7 @@ from wamkit.pipeline.bench.counting import WorkCounter, saved_bytes
 from wamkit.pipeline.bench.counts import count_training
 from wamkit.pipeline.bench.shapes import random_training_model
 from wamkit.pipeline.bench.step import synthetic_loss
+from wamkit.pipeline.bench.synthetic_video import write_video
 from wamkit.pipeline.runtime.counts import training_flops
 from wamkit.pipeline.runtime.plan import assumed_inputs
 
@@ -117,7 +118,7 @@ def test_a_case_is_not_charged_the_memory_of_an_earlier_one():
         "--repeats=1",
         "--each=batch=128,1",
     ]
-    large, small = json.loads(subprocess.check_output([sys.executable, "-m", "wamkit.launchers", *words]))["cases"]
+    large, small = json.loads(wam(*words).stdout)["cases"]
     assert small["peak_memory_gb"] < large["peak_memory_gb"] - 0.2
 
 
@@ -149,6 +150,13 @@ def test_prepare(bench):
     figures = bench("prepare", "--episodes=1", "--frames=3", "--tile=32", "--repeats=1", "launch.device=cpu")
     assert figures["windows_per_second"] == pytest.approx(3000 / figures["ms"]["median"], rel=2e-3)
     assert min(figures[key] for key in ("share_of_pyav", "peak_mb", "memory_ratio_at_ten_times")) > 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's scheduling policy")
+def test_encoding_as_root_leaves_no_real_time_priority(tmp_path):
+    before = os.sched_getscheduler(0)
+    write_video(tmp_path / "front.mp4", frames=1, seed=0)
+    assert os.sched_getscheduler(0) == before != os.SCHED_FIFO
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
@@ -21,6 +22,12 @@ def write_video(path: Path, frames: int, seed: int) -> None:
     size = (SIDE + frames, SIDE + frames)
     layers = [Image.fromarray(random.integers(0, 256, (n, n, 3), np.uint8)).resize(size) for n in (4, 16, 64, 256)]
     scene = np.average(np.array(layers), 0, [8, 4, 2, 1]).astype(np.uint8)
+    # Run as root, SVT-AV1 gives its caller's thread real-time priority for good, and later children would inherit that.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_encode_pan, path, scene, frames).result()
+
+
+def _encode_pan(path: Path, scene: np.ndarray, frames: int) -> None:
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libsvtav1", FPS, {"g": "2", "crf": "30", "preset": "12"})
         assert isinstance(stream, av.VideoStream)

@@ -108,6 +108,8 @@ def test_the_second_stream_changes_no_action(kind, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     torch.cuda.stream.return_value = nullcontext()
     tape.side_stream = CudaSideStream()
+    if kind != "simple":  # Tracing each trial takes seconds, and another test replays every kind.
+        tape.capture = lambda work: work
     assert np.array_equal(policy.act(*scene), want)
     assert policy.executor.graphs.sizes[1].fast_paths == [SECOND_STREAM]
 

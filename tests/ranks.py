@@ -1,19 +1,21 @@
 """Runs many training jobs in one launch of n ranks, since a launch costs far more than a small job."""
 
 import json
-import subprocess
+import os
 import sys
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
+from forks import run_forked
 
 from wamkit.checkpoints import store
 from wamkit.configs.errors import UserError
 from wamkit.configs.load import load_settings
 from wamkit.configs.system.processes import exit_quickly
-from wamkit.launchers.local.placement import this_task
-from wamkit.launchers.local.processes import run_processes
+from wamkit.launchers.local.exit_status import report_errors
 from wamkit.pipeline.model.compile import compile_blocks
 from wamkit.pipeline.training import loop
 from wamkit.pipeline.training.metrics import read_metrics
@@ -31,9 +33,11 @@ def job(run_dir, *overrides, stop_after=None, spoil=None, config="tiny", backend
 
 def launch(processes, jobs):
     """A job that ends in a UserError leaves its text in `error.txt` beside its folder."""
-    done = subprocess.run([sys.executable, __file__, str(processes), json.dumps(jobs)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-6000:]
-    return done.stderr
+    with TemporaryDirectory() as folder, patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        words = [__file__, f"file://{folder}/ranks", json.dumps(jobs)]
+        done = run_forked(*([*words, index, processes] for index in range(processes)))
+    assert not any(rank.returncode for rank in done), "\n".join(rank.stderr[-6000:] for rank in done)
+    return "".join(rank.stderr for rank in done)
 
 
 def tensors_of(run_dir, kind="weights", step=None):
@@ -106,13 +110,10 @@ def _rank(rendezvous, cases, index, count):
                 Path(f"{settings.run.dir}.error.txt").write_text(str(error))
 
 
-def main():
+def main(rendezvous, cases, index, count):
     exit_quickly()
-    with this_task(load_settings("tiny", ["launch.device=cpu"]).launch) as task:
-        run_processes(partial(_rank, task.rendezvous, json.loads(sys.argv[2])), int(sys.argv[1]))
+    return report_errors(partial(_rank, rendezvous, json.loads(cases), int(index), int(count)))
 
 
 if __name__ == "__main__":
-    import ranks  # by its name, since child processes do not import the script
-
-    ranks.main()
+    sys.exit(main(*sys.argv[1:]))

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from forks import run_forked
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
@@ -48,9 +49,12 @@ def install_reach(folder):
     return install_example("reach", "wamkit_reach.demos", folder)
 
 
-def wam(*words, status=0, **options):
-    """Runs the command in a new process, as a user would."""
-    done = subprocess.run([*WAM, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
+def wam(*words, status=0, cwd=None, env=None):
+    """Runs the command in a process of its own. With `env`, which may change how torch loads, that is a new Python."""
+    if env is None:
+        (done,) = run_forked([WAM[-1], *words], cwd=cwd, timeout=600)
+    else:
+        done = subprocess.run([*WAM, *map(str, words)], capture_output=True, text=True, timeout=600, cwd=cwd, env=env)
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done

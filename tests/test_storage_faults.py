@@ -1,10 +1,9 @@
 """No failure of a storage call loses work. See faults.py; CI takes a sample of its trials."""
 
 import json
-import subprocess
-import sys
 
 import pytest
+from forks import run_forked
 from support import ROOT
 
 
@@ -16,8 +15,8 @@ def test_after_any_failed_call_the_last_good_work_is_whole_and_the_same_command_
     store, sample, request, tmp_path
 ):
     root = request.getfixturevalue("s3") if store == "s3" else tmp_path
-    done = subprocess.run([sys.executable, ROOT / "tests/faults.py", root, "0", str(sample)], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
+    (done,) = run_forked([ROOT / "tests/faults.py", root, 0, sample])
+    assert done.returncode == 0, done.stderr
     trials = [json.loads(line) for line in done.stdout.splitlines()]
     assert {trial["stage"] for trial in trials} == {"prepare", "train", "resume", "export"}
     assert [trial for trial in trials if "failure" in trial] == []

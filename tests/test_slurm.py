@@ -108,7 +108,8 @@ def test_a_job_preempted_twice_ends_as_one_left_alone(s3, gated, settings, left_
     assert_same_bits(s3, left_alone)
 
 
-@pytest.mark.parametrize(("away", "patience"), [(8, 1), pytest.param(60, 300, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("away", "patience"), [(8, 1), (60, 300)])
 def test_a_job_whose_store_is_away_during_a_save_ends_as_one_left_alone(
     away, patience, tmp_path, s3, s3_server, settings, left_alone
 ):
@@ -130,6 +131,7 @@ def test_a_job_whose_store_is_away_during_a_save_ends_as_one_left_alone(
     assert_same_bits(s3, left_alone)
 
 
+@pytest.mark.slow
 def test_a_save_too_slow_for_the_time_limit_loses_nothing(s3, gated, settings, left_alone):
     cluster, gate = gated
     gate.hold(10)
@@ -208,6 +210,7 @@ def test_a_distillation_runs_on_two_nodes_and_is_exported(tmp_path, s3, left_alo
     assert b"wam/slurm" not in storage.read_bytes(f"{s3}/model/config.json")
 
 
+@pytest.mark.slow
 def test_extensions_reach_every_job_as_they_were_when_it_was_queued(tmp_path):
     """An installed package, and a module in the working directory with a module that it imports."""
     here = {"env": install_reach(tmp_path), "cwd": tmp_path}
@@ -251,6 +254,7 @@ def test_an_evaluation_runs_as_an_array_and_is_gathered(tmp_path, s3_server, osm
     assert [(row["group"], row["steps"]) for row in results["outcomes"]] == [("clean", 10), ("light", 10)]
 
 
+@pytest.mark.slow
 def test_a_study_prepares_once_and_is_reported_though_a_run_fails(tmp_path, s3, osmesa):
     splits = {"full": None, "wild": {"train.lr": 1e30, "train.steps": 9}}
     columns = {name: {name: {"jobs": 1}} for name in splits}
@@ -361,6 +365,20 @@ def test_only_the_stopped_task_of_an_array_is_requeued(tmp_path):
     run_until(is_idle, tmp_path)
     assert starts(tmp_path, "prepare1")[0][0] == jobs[0], "the last task has the array's own id"
     assert [len(starts(tmp_path, name)) for name in ("prepare0", "prepare1", "commit0")] == [1, 2, 1]
+
+
+def test_a_job_that_cannot_stop_before_its_time_limit_is_requeued(tmp_path):
+    ignore = "[signal.signal(number, signal.SIG_IGN) for number in (signal.SIGTERM, signal.SIGUSR2)]"
+    deaf = f"start > 1 or ({ignore}, (folder / 'deaf').touch(), time.sleep(99))"
+    (job,) = held_chain(tmp_path, ("train", [deaf], {}))
+    run_until((tmp_path / "deaf").exists, tmp_path)
+    slurm("scancel", "--signal=USR2", job)  # the warning before a time limit
+    slurm("scontrol", "update", f"JobId={job}", "EndTime=now+18")
+    wait_for(lambda: field(job, "Restarts") == "1" and field(job, "JobState") != "COMPLETING")
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=30")
+    run_until(is_idle, tmp_path)
+    assert (field(job, "JobState"), len(starts(tmp_path, "train0"))) == ("COMPLETED", 2)
+    assert "cannot finish in time" in "".join(log.read_text() for log in tmp_path.rglob("*_log.out"))
 
 
 def test_a_job_is_requeued_when_any_node_finds_its_store_away_but_not_for_ever(tmp_path):

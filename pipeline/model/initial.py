@@ -2,13 +2,25 @@
 
 import math
 import zlib
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from wamkit.checkpoints.tensors import Shapes
+
+
+class SkipInitialization(TorchFunctionMode):
+    """Makes `torch.nn.init` do nothing. On the meta device it sets no value, yet takes most of a model's building."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs)
 
 
 def random_weight(name: str, shapes: Shapes, seed: int) -> Tensor:

@@ -11,6 +11,7 @@ from wamkit.pipeline.model.attention import KeysValues
 from wamkit.pipeline.model.batch import Conditions
 from wamkit.pipeline.model.end_layers import end_layer
 from wamkit.pipeline.model.experts import ActionExpert, Context, Expert, TimeConditioning, VideoExpert
+from wamkit.pipeline.model.initial import SkipInitialization
 
 
 class WorldActionModel(nn.Module):
@@ -53,7 +54,7 @@ class WorldActionModel(nn.Module):
         robots = [robot.inputs for robot in spec.robots] or [spec.inputs]
         action_dims = [inputs.action_dim for inputs in robots]
         state_dims = [inputs.state_dim for inputs in robots]
-        with torch.device("meta"):
+        with torch.device("meta"), SkipInitialization():
             return cls(spec.architecture, spec.inputs.text_dim, action_dims, state_dims, spec.inputs.latent_shape)
 
     @property

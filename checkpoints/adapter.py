@@ -3,10 +3,12 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 
 import torch
 from torch import Tensor
 
+from wamkit.checkpoints.reading import read_ahead
 from wamkit.checkpoints.tensors import Shapes, TensorFiles, group_names, write_tensors
 from wamkit.configs.base import Frozen
 from wamkit.configs.errors import UserError
@@ -65,8 +67,9 @@ def write_base(
     groups = group_names(shapes, FILE_VALUES)
     files = [f"{stem}-{number:05d}.safetensors" for number in range(len(groups))]
     urls = [storage.join(run_dir, "base", file) for file in files]
-    for url, names in zip(urls, groups, strict=True):
-        write_tensors(url, {name: read(name).to(dtype) for name in names})
+    with closing(read_ahead(lambda name: read(name).to(dtype), shapes)) as values:
+        for url, names in zip(urls, groups, strict=True):
+            write_tensors(url, {name: next(values) for name in names})
     return files, _hash(TensorFiles(urls))
 
 

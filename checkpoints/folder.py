@@ -18,7 +18,7 @@ from torch import Tensor
 from wamkit.checkpoints.origin import Origin, origin_of
 from wamkit.checkpoints.store import MANIFEST, RUN, Checkpoint, find_checkpoint
 from wamkit.checkpoints.tensors import TensorFiles, shapes_of
-from wamkit.checkpoints.views import WeightsView, as_exported, of_one_robot
+from wamkit.checkpoints.views import as_exported, of_one_robot
 from wamkit.configs.base import Frozen
 from wamkit.configs.errors import UserError, format_list, suggest
 from wamkit.configs.load import validate
@@ -94,12 +94,10 @@ class ModelFolder(NamedTuple):
         """All that acting needs besides the weights."""
         return self.config.spec
 
-    def tensors(self) -> WeightsView:
+    def tensors(self) -> Mapping[str, Tensor]:
         """Opens the weights, in the precision of `config`. A Hub model's are downloaded now."""
         stored = self.open_stored()
-        if self.checkpoint:
-            return as_exported(stored, DTYPES[self.config.precision])
-        return WeightsView(stored, shapes_of(stored), stored.__getitem__)
+        return as_exported(stored, DTYPES[self.config.precision]) if self.checkpoint else stored
 
     def for_robot(self, name: str | None) -> "ModelFolder":
         """Returns the ordinary model of the robot `name`, in its own sizes and units. With None, returns the whole.

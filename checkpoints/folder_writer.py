@@ -4,8 +4,10 @@ import hashlib
 import logging
 import math
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from wamkit.checkpoints.folder import (
     read_config,
 )
 from wamkit.checkpoints.origin import Origin
+from wamkit.checkpoints.reading import read_ahead, verify
 from wamkit.checkpoints.store import run_family
 from wamkit.checkpoints.tensors import TensorFiles, check_shapes, group_names, shapes_of, write_tensors
 from wamkit.checkpoints.views import cast
@@ -51,7 +54,7 @@ def write_model(
         out: A new or empty folder, or one that holds an earlier model of the same origin.
         spec: All that acting needs besides the weights.
         origin: Where the weights come from.
-        tensors: The weights by name. Only one file's worth is held in memory at a time.
+        tensors: The weights by name. Little more than one file's worth is held in memory at a time.
         precision: The type to store them in.
         card: Returns the model card's files by name, given the finished config.
         run_dir: The folder of the run that the weights come from, if they come from one.
@@ -85,8 +88,10 @@ def _write_weights(
     tag = origin.fingerprint(precision, tensors)[:8]
     files = [f"model-{tag}-{number + 1:05d}-of-{len(groups):05d}.safetensors" for number in range(len(groups))]
     digest = hashlib.sha256()
-    for file, names in zip(tqdm(files, "writing", unit="file", delay=2, disable=None), groups, strict=True):
-        _write_file(storage.join(out, file), {name: cast(tensors, name, dtype) for name in names}, digest.update)
+    values = read_ahead(partial(cast, tensors, dtype=dtype), shapes)
+    with closing(values):
+        for file, names in zip(tqdm(files, "writing", unit="file", delay=2, disable=None), groups, strict=True):
+            _write_file(storage.join(out, file), names, values, digest.update)
     return ModelConfig(
         spec=spec,
         origin=origin,
@@ -109,14 +114,26 @@ def _set_card_aside(out: str, card: bytes) -> None:
     log.warning("%s gets a new %s; the one that you edited is now %s", out, CARD, name)
 
 
-def _write_file(url: str, tensors: dict[str, Tensor], update_hash: Callable[[Any], None]) -> None:
-    write_tensors(url, tensors)
-    written = TensorFiles([url])
-    check_shapes(shapes_of(tensors), written.shapes, url)
-    for name in tensors:
-        # Reading a tensor compares its bytes with the checksum that was taken in memory.
+def _write_file(url: str, names: list[str], values: Iterator[Tensor], update_hash: Callable[[Any], None]) -> None:
+    """Writes the next `values` under these `names`, hashes them, and reads them back to check."""
+
+    def add_to_hash(name: str) -> None:
         update_hash(name.encode())
-        update_hash(written[name].flatten().view(torch.uint8).numpy())
+        update_hash(tensors[name].flatten().view(torch.uint8).numpy())
+
+    tensors = {}
+    hashed = []
+    # The hash must take the tensors in order, and is slower than a disk, so it runs beside the rest.
+    with ThreadPoolExecutor(1) as hasher:
+        for name in names:
+            tensors[name] = next(values)
+            hashed.append(hasher.submit(add_to_hash, name))
+        write_tensors(url, tensors)
+        written = TensorFiles([url])
+        check_shapes(shapes_of(tensors), written.shapes, url)
+        verify(written)  # This compares the stored bytes with the checksums that were taken in memory.
+        for task in hashed:
+            task.result()
 
 
 def _is_model_file(name: str) -> bool:

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +13,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from wamkit.checkpoints.card import card_files, card_for_hub
 from wamkit.checkpoints.folder import CARD, CONFIG, PLOT, WEIGHTS, local_copy, read_model
+from wamkit.checkpoints.reading import verify
 from wamkit.checkpoints.tensors import TensorFiles
 from wamkit.configs.errors import StoreUnavailable, UserError
 from wamkit.configs.system import storage
@@ -116,7 +116,7 @@ def _verified_local_files(files: Files, weights: Sequence[str], scratch: str) ->
     """Returns `files` with local paths for their URLs, after checking every tensor of the files `weights`."""
     local = {name: item if isinstance(item, bytes) else local_copy(item, scratch) for name, item in files.items()}
     # Reading a tensor compares it with its checksum.
-    deque(TensorFiles(str(local[name]) for name in weights).values(), maxlen=0)
+    verify(TensorFiles(str(local[name]) for name in weights))
     return local
 
 

@@ -1,28 +1,32 @@
-"""Named tensors in safetensors files at any URL, read one at a time."""
+"""Named tensors in safetensors files at any URL, each of which can be read by itself."""
 
+import ctypes
 import json
 import math
-import os
-import re
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+import mmap
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from fsspec import AbstractFileSystem
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from wamkit.configs.errors import CorruptFile, UserError, format_list
-from wamkit.configs.system import storage
+from wamkit.configs.system import bulk, storage
+
+try:
+    from zlib_ng.zlib_ng import crc32
+except ImportError:  # An install without dependencies gets the same values, about 15 times more slowly.
+    from zlib import crc32
 
 Shapes = dict[str, tuple[int, ...]]
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+READERS = 16
+HUGE_PAGE = 1 << 21
 
 
 class _Entry(NamedTuple):
@@ -40,18 +44,51 @@ class TensorFiles(Mapping[str, Tensor]):
     """
 
     def __init__(self, urls: Iterable[str]) -> None:
-        with ThreadPoolExecutor(16) as pool:
+        with ThreadPoolExecutor(READERS) as pool:
             self._entries = {name: entry for header in pool.map(_read_header, urls) for name, entry in header.items()}
         self.shapes: Shapes = {name: entry.shape for name, entry in self._entries.items()}
         self.checksums = {name: entry.checksum for name, entry in self._entries.items()}
 
     def __getitem__(self, name: str) -> Tensor:
         entry = self._entries[name]
-        tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-        bytes_read = _read_into(_bytes_of(tensor), entry.url, entry.start)
-        if bytes_read != tensor.nbytes or entry.checksum not in (None, _checksum(tensor)):
-            raise CorruptFile(f"{entry.url} is damaged: the bytes of {name} are not those that were written")
+        tensor = new_tensor(entry.shape, entry.dtype)
+        self.read_into(name, tensor)
         return tensor
+
+    @torch.inference_mode()  # The destination may have been made in this mode, by another thread.
+    def read_into(self, name: str, destination: Tensor) -> None:
+        """Reads the tensor `name` into a contiguous `destination` of its shape, which may have any device and type.
+
+        Raises:
+            CorruptFile: The stored bytes are damaged, and so `destination` must not be used.
+        """
+        entry = self._entries[name]
+        values = destination.view(math.prod(entry.shape))
+        if values.is_cpu and values.dtype == entry.dtype:
+            deque(self._read_blocks(name, [values]), maxlen=0)
+            return
+        done = 0
+        for block in self._read_blocks(name, _staging_blocks(entry, pinned=values.is_cuda)):
+            # Left to itself, `copy_` would cast on the CPU.
+            values[done : done + len(block)].copy_(block if block.dtype == values.dtype else block.to(values.device))
+            done += len(block)
+
+    def check(self, name: str) -> None:
+        """Reads the tensor `name` without keeping it, and raises CorruptFile if it is damaged."""
+        deque(self._read_blocks(name, _staging_blocks(self._entries[name])), maxlen=0)
+
+    def _read_blocks(self, name: str, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Fills each of `blocks` with the next values of the tensor `name`, and yields it. Then checks the whole."""
+        entry = self._entries[name]
+        position = entry.start
+        checksum = 0
+        for block in blocks:
+            position += bulk.read_into(_bytes_of(block), entry.url, position)
+            checksum = crc32(_bytes_of(block), checksum)
+            yield block
+        is_whole = position == entry.start + math.prod(entry.shape) * entry.dtype.itemsize
+        if not is_whole or entry.checksum not in (None, f"{checksum:08x}"):
+            raise CorruptFile(f"{entry.url} is damaged: the bytes of {name} are not those that were written")
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -63,41 +100,44 @@ class TensorFiles(Mapping[str, Tensor]):
         return len(self._entries)
 
 
-def _read_into(buffer: memoryview, url: str, start: int) -> int:
-    """Fills `buffer` with the bytes of the file at `url` from `start` on, and returns how many there were."""
+def _staging_blocks(entry: _Entry, pinned: bool = False) -> Iterator[Tensor]:
+    """Yields one small buffer again and again, until it has had room for all the values of `entry`."""
+    total = math.prod(entry.shape)
+    size = bulk.BLOCK_BYTES // entry.dtype.itemsize
+    if pinned:
+        # PyTorch keeps pinned memory for reuse. With one size, that is just one block for each thread.
+        buffer = torch.empty(size, dtype=entry.dtype, device="cpu", pin_memory=True)
+    else:
+        buffer = new_tensor([min(size, total)], entry.dtype)
+    return (buffer[: total - start] for start in range(0, total, size))
 
-    def read_local(fs: AbstractFileSystem, path: str) -> int:
-        with fs.open(path, "rb") as file:
-            file.seek(start)
-            return int(file.readinto(buffer))
 
-    if storage.is_local(url):
-        return storage.call("read", url, read_local)
-    data = storage.read_range(url, start, start + len(buffer)) if len(buffer) else b""
-    if len(data) == len(buffer):
-        buffer[:] = data
-    return len(data)
+def new_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
+    """Does what `torch.empty` does. On the host it asks for huge pages, since small ones fill slower than a disk."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= 2 * HUGE_PAGE:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        start = ctypes.c_void_p(tensor.data_ptr() + skipped)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(tensor.nbytes - skipped), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def write_tensors(url: str, tensors: dict[str, Tensor]) -> None:
-    """Writes `tensors` to `url` as one ordinary safetensors file, with their checksums in its metadata."""
-    checksums = json.dumps({name: _checksum(tensor) for name, tensor in tensors.items()})
-
-    def fill(path: Path) -> None:
-        # The library makes files that only their owner can read, and a lab shares its models.
-        path.touch()
-        mode = path.stat().st_mode
-        try:
-            save_file(tensors, path, metadata={"crc32": checksums})
-        except SafetensorError as error:
-            match = re.search(r"os error (\d+)", str(error))
-            if not match:
-                raise
-            number = int(match[1])
-            raise OSError(number, os.strerror(number)) from None
-        path.chmod(mode)
-
-    storage.write_with(url, fill)
+    """Writes contiguous CPU `tensors` to `url` as one ordinary safetensors file, with checksums in its metadata."""
+    buffers = {name: _bytes_of(tensor) for name, tensor in tensors.items()}
+    checksums = {name: f"{crc32(buffer):08x}" for name, buffer in buffers.items()}
+    header: dict[str, Any] = {"__metadata__": {"crc32": json.dumps(checksums)}}
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    # This is the library's own order, which aligns each tensor to its type.
+    names = sorted(tensors, key=lambda name: (list(codes).index(tensors[name].dtype), name))
+    end = 0
+    for name in names:
+        offsets = [end, end + len(buffers[name])]
+        header[name] = {"dtype": codes[tensors[name].dtype], "shape": tensors[name].shape, "data_offsets": offsets}
+        end = offsets[1]
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    bulk.write_buffers(url, [memoryview(len(text).to_bytes(8, "little") + text), *(buffers[name] for name in names)])
 
 
 def group_names(shapes: Shapes, max_values: int) -> list[list[str]]:
@@ -139,10 +179,6 @@ def check_shapes(wanted: Shapes, found: Shapes, origin: str) -> None:
 
 def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
-
-
-def _checksum(tensor: Tensor) -> str:
-    return f"{zlib.crc32(_bytes_of(tensor)):08x}"
 
 
 def _read_header(url: str) -> dict[str, _Entry]:

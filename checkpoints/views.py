@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from wamkit.checkpoints.tensors import Shapes, shapes_of
+from wamkit.checkpoints.tensors import Shapes, new_tensor, shapes_of
 from wamkit.configs.errors import UserError
 from wamkit.configs.spec import Inputs
 
@@ -37,11 +37,17 @@ class WeightsView(Mapping[str, Tensor]):
         return len(self.shapes)
 
 
+def is_finite(tensor: Tensor) -> bool:
+    """Returns whether all values of `tensor` are finite."""
+    # The minimum and maximum are NaN if any value is, and this takes one pass and no memory.
+    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
 def cast(tensors: Mapping[str, Tensor], name: str, dtype: torch.dtype) -> Tensor:
     """Returns a contiguous copy of `tensors[name]` as `dtype`, and refuses values that are not finite."""
-    tensor = tensors[name].detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
-    # The minimum and maximum are NaN if any value is, and this takes one pass and no memory.
-    if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+    stored = tensors[name].detach()
+    tensor = new_tensor(stored.shape, dtype, stored.device).copy_(stored)
+    if not is_finite(tensor):
         raise UserError(f"{name} has values that are not finite; take an earlier checkpoint")
     return tensor
 

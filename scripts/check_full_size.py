@@ -18,7 +18,7 @@ import torch
 
 from wamkit.checkpoints.folder import DTYPES, read_model
 from wamkit.checkpoints.formats.fastwam import write_fastwam
-from wamkit.checkpoints.tensors import Shapes, TensorFiles
+from wamkit.checkpoints.tensors import Shapes, TensorFiles, shapes_of
 from wamkit.configs.load import load_settings
 from wamkit.configs.spec import Statistics
 from wamkit.pipeline import Policy
@@ -70,7 +70,7 @@ def make_run(model: Path, run_dir: str) -> None:
     """A checkpoint with the model's weights as float32 masters."""
     folder = read_model(model)
     tensors = folder.tensors()
-    store_weights(run_dir, synthetic_run(load_settings("libero"), folder.spec), tensors.shapes, tensors.__getitem__)
+    store_weights(run_dir, synthetic_run(load_settings("libero"), folder.spec), shapes_of(tensors), tensors.__getitem__)
 
 
 def weight_bytes(model: Path) -> int:

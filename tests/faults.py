@@ -23,7 +23,7 @@ from botocore.exceptions import ClientError
 from s3fs.errors import translate_boto_error
 from support import DATA
 
-from wamkit.checkpoints import lock, store, tensors
+from wamkit.checkpoints import lock, store
 from wamkit.checkpoints.folder import read_model
 from wamkit.checkpoints.metrics import read_metrics
 from wamkit.configs.load import load_settings
@@ -34,7 +34,7 @@ from wamkit.pipeline.training.ranks import Placement, join_ranks
 
 ERRNOS = {"I/O error": errno.EIO, "stale handle": errno.ESTALE, "full disk": errno.ENOSPC}
 AUDITED = {"os.scandir", "os.listdir", "os.remove", "os.rmdir", "os.chmod", "os.mkdir", "os.rename", "os.link", "open"}
-NEED_ROOM = {"os.mkdir", "os.rename", "os.link", "create", "fsync", "save_file"}
+NEED_ROOM = {"os.mkdir", "os.rename", "os.link", "create", "fsync", "write"}
 SIZES = {"layers": 1, "heads": 1, "head_dim": 12, "width": 12, "ffn": 8, "action_width": 8, "action_ffn": 8}
 SETTINGS = [
     *(f"model.{name}={size}" for name, size in SIZES.items()),
@@ -51,8 +51,7 @@ class Faults:
         self.root, self._lock = storage.locate(root)[1], threading.Lock()
         self.arm(None)
         sys.addaudithook(self._audit)
-        self._wrap(os, "stat", "lstat", "fsync", "pread")
-        self._wrap(tensors, "save_file", argument=1)
+        self._wrap(os, "stat", "lstat", "fsync", "pread", "write")
         real = s3fs.S3FileSystem._call_s3
 
         async def call_s3(fs, method, *args, **options):
@@ -68,9 +67,9 @@ class Faults:
         if event in AUDITED:
             self._meet("create" if event == "open" and arguments[2] & os.O_CREAT else event, arguments[0])
 
-    def _wrap(self, module, *names, argument=0):
+    def _wrap(self, module, *names):
         def wrapped(name, real):
-            return lambda *args, **options: self._meet(name, args[argument]) or real(*args, **options)
+            return lambda *args, **options: self._meet(name, args[0]) or real(*args, **options)
 
         for name in names:
             setattr(module, name, wrapped(name, getattr(module, name)))

@@ -12,6 +12,7 @@ from wamkit.configs.errors import UserError
 
 # Google Cloud Storage is reported to refuse the checksums that botocore adds by default. Our files have their own.
 S3_OPTIONS = {"request_checksum_calculation": "when_required", "response_checksum_validation": "when_required"}
+CONNECTIONS = 32
 
 
 def _refuse_typo(url: str) -> None:
@@ -48,13 +49,14 @@ def locate(url: str, connections: int | None = None) -> tuple[AbstractFileSystem
     """Returns the file system of `url` and the path in it.
 
     Call it in the process that reads, since s3fs does not survive a fork. `connections` is how many requests S3's
-    client may have in flight, for when its default of ten is too few.
+    client may have in flight, for when the default is too few.
     """
     _refuse_typo(url)
     options = {}
     if split_protocol(url)[0] == "s3":
         pool = {"max_pool_connections": connections} if connections else {}
-        options["config_kwargs"] = S3_OPTIONS | conf.get("s3", {}).get("config_kwargs", {}) | pool
+        defaults = S3_OPTIONS | {"max_pool_connections": CONNECTIONS}
+        options["config_kwargs"] = defaults | conf.get("s3", {}).get("config_kwargs", {}) | pool
     try:
         # Other processes write while we read, so a remembered listing would be wrong.
         return url_to_fs(url, use_listings_cache=False, **options)

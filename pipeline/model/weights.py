@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wamkit.checkpoints.tensors import Shapes, check_shapes, shapes_of
+from wamkit.checkpoints.reading import copy_tensors
+from wamkit.checkpoints.tensors import Shapes, check_shapes, new_tensor, shapes_of
 from wamkit.pipeline.model.network import WorldActionModel
 
 # These weights are stored under other names. A fused weight is its stored parts, concatenated along the first axis.
@@ -43,8 +44,9 @@ class WeightInfo(NamedTuple):
 
     def to_parts(self, pieces: list[Tensor]) -> list[Tensor]:
         """Returns the stored parts as new tensors, from all peers' `pieces`. An unsplit weight has just one piece."""
-        by_part = zip(*(piece.chunk(len(self.parts)) for piece in pieces), strict=True)
-        return [torch.cat(slices, self.split_axis or 0) for slices in by_part]
+        by_part = zip(*(piece.detach().chunk(len(self.parts)) for piece in pieces), strict=True)
+        parts = [new_tensor(self.shape, pieces[0].dtype, pieces[0].device) for _ in self.parts]
+        return [torch.cat(slices, self.split_axis or 0, out=part) for slices, part in zip(by_part, parts, strict=True)]
 
 
 def weight_table(model: WorldActionModel) -> list[WeightInfo]:
@@ -76,7 +78,7 @@ def stored_shapes(table: list[WeightInfo]) -> Shapes:
 def load_weights(
     model: WorldActionModel, tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype, origin: str
 ) -> WorldActionModel:
-    """Fills a model with stored weights and returns it. Memory peaks at one copy, since it reads one tensor at a time.
+    """Fills a model with stored weights and returns it. Memory peaks at little more than one copy.
 
     Args:
         model: A model on the meta device.
@@ -91,9 +93,12 @@ def load_weights(
     table = weight_table(model)
     check_shapes(stored_shapes(table), shapes_of(tensors), origin)
     # All memory is allocated first, since parts that are freed between the kept weights would fragment it.
-    model.to(dtype).to_empty(device=device)
+    # `to_empty` would spend half a second on imports.
+    empty = {name: new_tensor(value.shape, dtype, device) for name, value in model.named_parameters()}
+    model.load_state_dict(empty, assign=True)
+    destinations: dict[str, Tensor] = {}
     for weight in table:
-        destinations = model.get_parameter(weight.name).detach().chunk(len(weight.parts))
-        for part, destination in zip(weight.parts, destinations, strict=True):
-            destination.copy_(tensors[part])
+        parts = empty[weight.name].chunk(len(weight.parts))
+        destinations.update(zip(weight.parts, parts, strict=True))
+    copy_tensors(tensors, destinations)
     return model

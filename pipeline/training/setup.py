@@ -1,7 +1,6 @@
 """The start of a job: it takes the run's folder, and then brings the right tensors into the engine."""
 
 import logging
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from wamkit.checkpoints import cleanup, store
 from wamkit.checkpoints.lock import RunLock
+from wamkit.checkpoints.reading import verify
 from wamkit.checkpoints.tensors import Shapes, check_shapes
 from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import CorruptFile, UserError
@@ -64,7 +64,7 @@ def open_session(settings: Settings, ranks: Ranks, lock: RunLock, stack: ExitSta
     if session.checkpoint and session.progress.step == session.run.steps:
         try:
             # The weights are read once here. No rank will load them, and an export could not mend any damage.
-            deque(session.checkpoint.tensors(session.run.kinds[0]).values(), maxlen=0)
+            verify(session.checkpoint.tensors(session.run.kinds[0]))
             log.info("%s has finished its %d steps.", settings.run.dir, session.run.steps)
             return session
         except CorruptFile as error:

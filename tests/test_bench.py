@@ -6,6 +6,7 @@ import subprocess
 import sys
 from unittest.mock import patch
 
+import psutil
 import pytest
 import torch
 from made_models import SIZES
@@ -19,6 +20,7 @@ from wamkit.launchers.cli import main
 from wamkit.pipeline.bench import encoders
 from wamkit.pipeline.bench.counting import WorkCounter, saved_bytes
 from wamkit.pipeline.bench.counts import count_training
+from wamkit.pipeline.bench.plain_copy import PlainCopy
 from wamkit.pipeline.bench.shapes import random_training_model
 from wamkit.pipeline.bench.step import synthetic_loss
 from wamkit.pipeline.bench.synthetic_video import write_video
@@ -144,6 +146,21 @@ def test_storage_benchmarks_tidy_up(bench, s3, name):
     assert is_spread(figures["save" if name == "checkpoint" else "export"]["ms"]) and is_spread(figures["load"]["ms"])
     assert figures["gb"] > 0 and figures["load"]["share_of_floor"] > 0
     assert storage.locate(s3)[0].du(s3) == 0
+
+
+def test_the_floor_is_the_fastest_plain_way_and_reads_a_cold_disk(tmp_path):
+    file = str(tmp_path / "file")
+    storage.write_bytes(file, bytes(1 << 20))
+    floor = PlainCopy()
+    before = psutil.Process().io_counters().read_bytes
+    floor.read([file], keep=True)
+    from_disk = psutil.Process().io_counters().read_bytes - before
+    floor.write(str(tmp_path), [5000, 1])
+    figures = floor.report([1.0], 1 << 20)["floor"]
+    fastest = min(figures["read_ms"].values()) + min(figures["write_ms"].values())
+    assert figures["ms"] == pytest.approx(fastest, rel=1e-3) and storage.list_names(str(tmp_path)) == ["file"]
+    # A folder in memory has no disk. On any other, the direct reads alone would count half of this.
+    assert from_disk == 0 or from_disk >= len(figures["read_ms"]) << 20
 
 
 def test_prepare(bench):

@@ -1,4 +1,4 @@
-"""Times saving and loading a checkpoint, with weights and Adam's moments, as the first of eight ranks does it."""
+"""Times saving and loading a checkpoint, with weights and Adam's moments, as the first of several ranks does it."""
 
 import argparse
 import math
@@ -12,20 +12,22 @@ import torch
 from torch import Tensor
 
 from wamkit.checkpoints import store
-from wamkit.checkpoints.tensors import Shapes, TensorFiles
+from wamkit.checkpoints.tensors import Shapes, TensorFiles, new_tensor
 from wamkit.configs.system import storage
 from wamkit.pipeline.bench.measure import (
     Figures,
     add_repeats,
     device_name,
     peak_memory,
+    positive,
     reset_peak_memory,
     summarize_ms,
     time_call,
 )
+from wamkit.pipeline.bench.plain_copy import PlainCopy, drop_from_cache
 from wamkit.pipeline.bench.shapes import add_settings, read_settings, refuse_settings
 from wamkit.pipeline.bench.step import RANKS
-from wamkit.pipeline.bench.stored import StorageFloor, add_location, synthetic_run, temporary_folder
+from wamkit.pipeline.bench.stored import add_location, synthetic_run, temporary_folder, tensor_files
 from wamkit.pipeline.model.factory import model_to_train
 from wamkit.pipeline.model.weights import stored_shapes, weight_table
 from wamkit.pipeline.training.ranks import Placement, Ranks, join_ranks
@@ -38,14 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
     add_location(parser)
     add_repeats(parser, 3)
+    parser.add_argument(
+        "--ranks", type=positive, default=RANKS, metavar="N", help=f"ranks that share a save (default: {RANKS})"
+    )
 
 
-class _FirstOfEightRanks(Ranks):
-    """A rank that takes its place in a save beside seven others, which do not exist."""
+class _FirstRank(Ranks):
+    """A rank that takes its place in a save beside others, which do not exist."""
 
-    def __init__(self, single_rank: Ranks) -> None:
+    def __init__(self, single_rank: Ranks, world: int) -> None:
         super().__init__(single_rank.device, None, 1, single_rank.heartbeat)
-        self.world = RANKS
+        self.world = world
 
     def gather(self, values: list[float]) -> Tensor:
         return torch.tensor([values])
@@ -59,43 +64,47 @@ def run(args: argparse.Namespace) -> Figures:
     pauses = []
     saves = []
     loads = []
+    save_floor = PlainCopy()
+    load_floor = PlainCopy()
+    record = synthetic_run(settings, spec)
     with (
         TemporaryDirectory(prefix="wamkit-") as rendezvous,
         join_ranks(Placement(0, 1, 0, f"file://{rendezvous}/ranks"), settings) as single_rank,
         temporary_folder(args.at) as url,
-        closing(Saver(url, synthetic_run(settings, spec), 1, _FirstOfEightRanks(single_rank), lambda: None)) as saver,
+        closing(Saver(url, record, 1, _FirstRank(single_rank, args.ranks), lambda: None)) as saver,
     ):
         device = single_rank.device
-        reset_peak_memory(device)
         largest = max(map(math.prod, shapes.values()))
         gather = partial(_gather, shapes, torch.rand(largest, device=device))
         for step in range(1, args.repeats + 1):
+            reset_peak_memory(device)
             pauses.append(time_call(partial(saver.begin, store.Progress(step=step), shapes, gather), device))
             saves.append(pauses[-1] + time_call(saver.finish, device))
-            folder = store.checkpoint_url(url, step)
-            files = [storage.join(folder, name) for name in storage.list_names(folder) if name != store.MANIFEST]
+            memory = peak_memory(device)
+            files = tensor_files(store.checkpoint_url(url, step))
+            sizes = list(map(storage.size, files))
+            save_floor.write(url, sizes)
+            drop_from_cache(files)
             loads.append(time_call(partial(_load, files, single_rank), device))
-        size = sum(4 * math.prod(shape) for file in files for shape in TensorFiles([file]).shapes.values())
-        memory = peak_memory(device)
-        floor = StorageFloor(url, size)
+            load_floor.read(files)
     return {
-        "what": "a checkpoint as the first of eight ranks saves and loads it, communication excluded",
+        "what": f"a checkpoint as the first of {args.ranks} ranks saves and loads it, communication excluded",
         "device": device_name(device),
         "checkpoint_gb": round(4 * len(store.KINDS) * sum(map(math.prod, shapes.values())) / 1e9, 3),
-        "gb": round(size / 1e9, 3),
+        "gb": round(sum(sizes) / 1e9, 3),
         "training_pause_ms": summarize_ms(pauses),
-        "save": floor.report(saves, written=size),
-        "load": floor.report(loads, read=size),
-        "floor": floor.rates(),
+        "save": save_floor.report(saves, sum(sizes)),
+        "load": load_floor.report(loads, sum(sizes)),
     } | memory
 
 
 def _gather(shapes: Shapes, values: Tensor, kind: str) -> Iterator[tuple[str, Tensor]]:
     """Yields a copy of every tensor, since every rank takes part in gathering each one, whichever rank stores it."""
-    return ((name, values[: math.prod(shape)].view(shape).clone()) for name, shape in shapes.items())
+    for name, shape in shapes.items():
+        yield name, new_tensor(shape, values.dtype, values.device).copy_(values[: math.prod(shape)].view(shape))
 
 
 def _load(files: list[str], ranks: Ranks) -> None:
-    for file in files:
-        tensors = TensorFiles([file])
+    for kind in store.KINDS:
+        tensors = TensorFiles(file for file in files if file.rpartition("/")[2].startswith(f"{kind}-"))
         deque(broadcast_load(tensors.__getitem__, tensors.shapes, ranks), maxlen=0)

@@ -1,8 +1,6 @@
 """What the benchmarks of storage share."""
 
 import argparse
-import os
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,10 +13,7 @@ from wamkit.checkpoints.tensors import Shapes, group_names, write_tensors
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
 from wamkit.configs.system import storage
-from wamkit.pipeline.bench.measure import Figures, rounded, summarize_ms
 from wamkit.pipeline.training.saver import FILE_VALUES
-
-MAX_PROBE_BYTES = 1 << 28
 
 
 def add_location(parser: argparse._ActionsContainer) -> None:
@@ -54,26 +49,6 @@ def store_weights(run_dir: str, run: store.Run, shapes: Shapes, read: Callable[[
     store.commit(run_dir, manifest)
 
 
-class StorageFloor:
-    """Measures the rates of the store at `folder`, by writing one plain file of up to `size` bytes and reading it."""
-
-    def __init__(self, folder: str, size: int) -> None:
-        url = storage.join(folder, "plain")
-        data = os.urandom(min(size, MAX_PROBE_BYTES))
-        start = time.perf_counter()
-        storage.write_bytes(url, data)
-        written = time.perf_counter()
-        storage.read_bytes(url)
-        self.read_rate = len(data) / (time.perf_counter() - written)
-        self.write_rate = len(data) / (written - start)
-
-    def rates(self) -> Figures:
-        """Returns the measured rates in GB/s."""
-        return {"write_gb_per_s": rounded(self.write_rate / 1e9), "read_gb_per_s": rounded(self.read_rate / 1e9)}
-
-    def report(self, seconds: list[float], read: int = 0, written: int = 0) -> Figures:
-        """Returns the figures for runs of `seconds` that each `read` and had `written` so many bytes."""
-        ms = summarize_ms(seconds)
-        floor_seconds = read / self.read_rate + written / self.write_rate
-        rate = (read + written) / 1e6 / ms["median"]
-        return {"ms": ms, "gb_per_s": rounded(rate), "share_of_floor": rounded(1000 * floor_seconds / ms["median"])}
+def tensor_files(folder: str) -> list[str]:
+    """Returns the URLs of the safetensors files in `folder`."""
+    return [storage.join(folder, name) for name in storage.list_names(folder) if name.endswith(".safetensors")]

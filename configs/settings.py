@@ -47,7 +47,12 @@ class ParallelSettings(Frozen):
     bucket: PositiveInt = Field(
         default=200_000_000,
         description="The number of values that ZeRO reduces or gathers at once. A smaller bucket takes less GPU "
-        "memory.",
+        "memory. ZeRO 2 without offload takes whole layers, and at least one.",
+    )
+    communication: Literal["fp32", "bf16"] = Field(
+        default="fp32",
+        description="The type in which ranks send and add up their gradients. `bf16` halves those bytes, for a slow "
+        "network, and adds a rounding error. Sums over micro-batches stay in float32.",
     )
     timeout_minutes: PositiveFloat = Field(
         default=30,

@@ -16,6 +16,7 @@ LAYOUTS = {
     "zero-1": (2, [Z1]),
     "zero-1-micro-batch-4": (2, [Z1, "train.micro_batch=4"]),
     "zero-2": (2, [Z2]),
+    "zero-2-recompute": (2, [Z2, RECOMPUTE, "validation.every=5", "parallel.bucket=1"]),
     "zero-3": (2, [Z3, "validation.every=5"]),
     "zero-1-offload": (2, [Z1, OFFLOAD]),
     "zero-2-offload-recompute": (2, [Z2, OFFLOAD, RECOMPUTE]),
@@ -43,6 +44,7 @@ SUMMED = {
     "zero-2-offload": [Z2, OFFLOAD],
     "zero-3-offload": [Z3, OFFLOAD],
 }
+SENT_AS = {"fp32": [], "bf16": ["parallel.communication=bf16"]}
 CLIP = 0.25
 
 
@@ -76,6 +78,8 @@ def runs(tmp_path_factory, small_run):
     add(1, "sum-bf16", *one_step, "train.micro_batch=64", BF16)
     for name, words in SUMMED.items():
         add(1, f"sum-{name}", *one_step, "train.micro_batch=1", BF16, *words)
+    for name, words in SENT_AS.items():
+        add(4, f"sum-sent-as-{name}", *one_step, "train.micro_batch=16", BF16, Z2, *words)
     for processes, these in jobs.items():
         launch(processes, these)
     return folder
@@ -129,3 +133,12 @@ def test_bf16_gradients_lose_little_over_64_micro_batches(runs, name):
     exact, whole, summed = (tensors_of(runs / f"sum-{run}", "exp_avg") for run in ("fp32", "bf16", name))
     print(f"from float32: {distance(whole, exact):.2e} in one batch, {distance(summed, exact):.2e} in 64")
     assert 0 < distance(summed, exact) <= 2 * distance(whole, exact)
+
+
+def test_gradients_sent_in_bf16_gain_less_error_than_they_have_already(runs):
+    exact, plain, rounded = (
+        tensors_of(runs / f"sum-{run}", "exp_avg") for run in ("fp32", "sent-as-fp32", "sent-as-bf16")
+    )
+    print(f"from float32: {distance(plain, exact):.2e} sent as float32, {distance(rounded, exact):.2e} as bf16")
+    print(f"from each other: {distance(rounded, plain):.2e}")
+    assert 0 < distance(rounded, plain) < distance(plain, exact)

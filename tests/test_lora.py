@@ -37,7 +37,7 @@ def runs(tmp_path_factory, small_run):
             job(folder / "full", *full, stop_after=1),
             job(folder / "plain", *lora),
             job(folder / "resumed", *lora, "parallel.zero=3", *small, stop_after=4),
-            job(folder / "resumed", *lora, "parallel.zero=2"),
+            job(folder / "resumed", *lora, "parallel.zero=2", "train.activation_checkpointing=true"),
             job(folder / "bf16", *lora, *small, "train.precision=bf16"),
         ],
     )

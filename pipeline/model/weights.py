@@ -36,6 +36,11 @@ class WeightInfo(NamedTuple):
     split_axis: int | None
     frozen: bool  # whether LoRA or `model.freeze_video` freezes it
 
+    @property
+    def expert(self) -> str:
+        """The expert at whose rate it is trained: `video`, or for all else `action`."""
+        return "video" if self.name.startswith("video.") else "action"
+
     def from_parts(self, parts: list[Tensor], tensor_rank: int, tensor_size: int) -> Tensor:
         """Returns, from the stored `parts`, the piece that peer `tensor_rank` of `tensor_size` holds."""
         if self.split_axis is not None:

@@ -14,7 +14,7 @@ from wamkit.pipeline.model.factory import model_to_train
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 from wamkit.pipeline.model.weights import WeightInfo, weight_table
 from wamkit.pipeline.runtime.counts import video_tokens
-from wamkit.pipeline.training.schedule import Batching, plan_batches, zero_stage
+from wamkit.pipeline.training.schedule import Batching, plan_batches, uses_flat_weights, zero_stage
 
 STATE_BYTES = 12  # A trained parameter has a float32 master and Adam's two moments.
 
@@ -58,8 +58,11 @@ class Footprint:
         optimizer = STATE_BYTES * share if zero_stage(settings, batching) else 8 * trained
         # Buffers hold the buckets that are being reduced, in float32, and under ZeRO 3 the layers in use.
         buffer_bytes = 8 + 4 * itemsize if parallel.zero == 3 else 8
+        weights = held / batching.data_ranks if parallel.zero == 3 else held
+        if uses_flat_weights(settings) and batching.data_ranks > 1:
+            weights += share  # The whole weights are gathered from these.
         on_gpu = {
-            "weights": itemsize * held / (batching.data_ranks if parallel.zero == 3 else 1),
+            "weights": itemsize * weights,
             "gradients": 4 * _gradient_values(settings, batching, trained),
             "optimizer": 0 if parallel.offload else optimizer,
             "activations": itemsize * batching.micro_batch * self._activation_values(settings),
@@ -82,10 +85,13 @@ class Footprint:
         trained = _values_per_peer(self._trained, parallel.tensor)
 
         reductions = batching.accumulation if parallel.zero > 1 else 1
+        gradient_bytes = DTYPES[parallel.communication].itemsize * trained
         if parallel.zero == 3:
-            data_bytes = reductions * (4 * trained + 2 * itemsize * held)
+            data_bytes = reductions * (gradient_bytes + 2 * itemsize * held)
+        elif uses_flat_weights(settings):
+            data_bytes = reductions * (gradient_bytes + itemsize * trained)
         else:
-            data_bytes = reductions * 8 * trained + (itemsize * trained if parallel.zero else 0)
+            data_bytes = reductions * 2 * gradient_bytes + (itemsize * trained if parallel.zero else 0)
         # Every token is all-reduced three times in a layer's forward pass, and three times in its backward pass.
         video, actions = self._tokens(settings)
         video_passes = 1 if settings.model.freeze_video else 2

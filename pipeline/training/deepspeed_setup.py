@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +11,25 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.utils import groups
+from torch import nn
 
 from wamkit.configs.settings import Settings
-from wamkit.pipeline.training.schedule import Batching, zero_stage
+from wamkit.pipeline.training.schedule import Batching, uses_flat_weights, zero_stage
+
+# With these, stage 3 is the ZeRO 2 of `FlatEngine`.
+FOR_FLAT_WEIGHTS = {
+    "stage": 3,
+    # Gathered weights are kept from the forward pass to the backward pass.
+    "stage3_max_live_parameters": sys.maxsize,
+    "stage3_max_reuse_distance": sys.maxsize,
+    # A persistent parameter would be gathered right after the update, while nothing else runs.
+    "stage3_param_persistence_threshold": 0,
+    # Each flat parameter is a bucket already. To send two together, DeepSpeed would copy and interleave them.
+    "stage3_allgather_sequential": True,
+    "contiguous_gradients": False,
+    "reduce_bucket_size": 1,
+    "memory_efficient_linear": False,
+}
 
 
 def deepspeed_config(settings: Settings, batching: Batching, device: torch.device) -> dict[str, Any]:
@@ -32,6 +49,8 @@ def deepspeed_config(settings: Settings, batching: Batching, device: torch.devic
         # ZeRO 3's replacement for `F.linear` cannot be traced, and would break each block into dozens of graphs.
         "memory_efficient_linear": not settings.compiles_on(device.type),
     }
+    if uses_flat_weights(settings):
+        sharding |= FOR_FLAT_WEIGHTS
     if parallel.offload:
         sharding["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
     return {
@@ -41,12 +60,18 @@ def deepspeed_config(settings: Settings, batching: Batching, device: torch.devic
         "bf16": {"enabled": settings.train.weights == "bf16", "immediate_grad_update": True},
         # DeepSpeed's default is the weights' type, in which a long sum loses its small terms.
         "data_types": {"grad_accum_dtype": "fp32"},
-        "communication_data_type": "fp32",
+        "communication_data_type": parallel.communication,
         "zero_optimization": sharding,
         "zero_force_ds_cpu_optimizer": False,
         # Its timer would wait for the GPU at every micro-batch.
         "timers": {"throughput": {"enabled": False}},
     }
+
+
+def partition(module: nn.Module, config: dict[str, Any], mpu: Any) -> None:
+    """Shares the parameters of `module` among the data-parallel ranks, as stage 3 needs them. `mpu` may be None."""
+    data_group = mpu.get_data_parallel_group() if mpu else None
+    deepspeed.zero.Init(module, data_parallel_group=data_group, config_dict_or_path=config, mpu=mpu)
 
 
 def start_deepspeed() -> None:

@@ -17,13 +17,16 @@ from wamkit.pipeline.model.factory import build_model
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.training.engine import Engine
 from wamkit.pipeline.training.extensions import load_objective
+from wamkit.pipeline.training.flat_engine import FlatEngine
 from wamkit.pipeline.training.ranks import Ranks
-from wamkit.pipeline.training.schedule import Batching
+from wamkit.pipeline.training.schedule import Batching, uses_flat_weights
 from wamkit.pipeline.training.teacher import TEACHER
 
 
 def make_engine(spec: ModelSpec, settings: Settings, batching: Batching, ranks: Ranks) -> Engine:
     """Returns the engine that `settings` need. The arguments are those of `Engine`."""
+    if uses_flat_weights(settings):
+        return FlatEngine(spec, settings, batching, ranks)
     return (DistillingEngine if settings.distills else Engine)(spec, settings, batching, ranks)
 
 

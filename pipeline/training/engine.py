@@ -12,7 +12,6 @@ import deepspeed
 import torch
 from deepspeed import utils as zero
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from wamkit.configs.settings import Settings
 from wamkit.configs.spec import ModelSpec
@@ -25,10 +24,11 @@ from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.model.weights import WeightInfo, stored_shapes, weight_table
-from wamkit.pipeline.training.checked_objective import set_up_objective
-from wamkit.pipeline.training.deepspeed_setup import compiler_disabled, deepspeed_config, start_deepspeed
+from wamkit.pipeline.training.checked_objective import LossFunction, set_up_objective
+from wamkit.pipeline.training.deepspeed_setup import compiler_disabled, deepspeed_config, partition, start_deepspeed
 from wamkit.pipeline.training.ranks import Ranks
-from wamkit.pipeline.training.schedule import Batching, zero_stage
+from wamkit.pipeline.training.schedule import Batching
+from wamkit.pipeline.training.sharded_state import ShardedState
 
 
 class Engine:
@@ -38,6 +38,7 @@ class Engine:
     weights are zero until `load` has been called.
 
     Attributes:
+        stage: The stage that DeepSpeed runs.
         shapes: The shape of each trained tensor, by its stored name.
         frozen_shapes: The same for the tensors that LoRA or `model.freeze_video` freezes.
     """
@@ -48,7 +49,8 @@ class Engine:
         self.spec = spec
         self.ranks = ranks
         self.batching = batching
-        self.stage = zero_stage(settings, batching)
+        config = deepspeed_config(settings, batching, ranks.device)
+        self.stage = config["zero_optimization"]["stage"]
         self.action_draws = settings.train.action_draws
         self.compiled = settings.compiles_on(ranks.device.type)
         self.objective = set_up_objective(settings, spec, ranks)
@@ -56,18 +58,20 @@ class Engine:
         table = weight_table(self.model)
         self._trained = [weight for weight in table if not weight.frozen]
         self._frozen = [weight for weight in table if weight.frozen]
-        self.shapes = stored_shapes(self._trained)
-        self.frozen_shapes = stored_shapes(self._frozen)
 
         start_deepspeed()
         with redirect_stdout(StringIO()):  # ZeRO 3 prints its buffer sizes.
-            self._initialize(settings)
+            self._initialize(settings, config)
+        self.shapes = stored_shapes(self._trained)
+        self.frozen_shapes = stored_shapes(self._frozen)
+        self._state = ShardedState(self.adam, self.stage, ranks)
         if self.stage == 2 and ranks.tensor_size == 1 and not settings.parallel.offload:
             # This check launches several kernels for each gradient while the GPU waits, only to learn what the norm
             # then shows. `check_grad_overflow: false` would also turn off that test of the norm. The check stays under
             # tensor parallelism, where the norm reads only one rank's copy of the weights that are not split.
             self._engine.optimizer.check_overflow = lambda **_: None
         self._grad_norm: float | None = None
+        self._updated: torch.cuda.Event | None = None
         self.adam.register_step_pre_hook(self._before_update)
 
     @property
@@ -76,12 +80,15 @@ class Engine:
         return self.model
 
     def _trained_module(self) -> nn.Module:
-        """Returns the module whose forward pass the objective is given. It holds every trained weight."""
+        """Returns the module that DeepSpeed is given. It holds every trained parameter."""
         return self.model
 
-    def _initialize(self, settings: Settings) -> None:
+    def _trained_parameters(self) -> list[tuple[nn.Parameter, WeightInfo]]:
+        """Returns each trained parameter, with a weight in it that tells its expert and whether it is split."""
+        return [(self.model.get_parameter(weight.name), weight) for weight in self._trained]
+
+    def _initialize(self, settings: Settings, config: dict[str, Any]) -> None:
         """Splits, allocates and compiles the model, and hands it to DeepSpeed with its optimizer."""
-        config = deepspeed_config(settings, self.batching, self.ranks.device)
         groups = None
         if self.ranks.tensor_size > 1:
             from wamkit.pipeline.training import tensor_parallel  # megatron-core takes seconds to import.
@@ -89,9 +96,9 @@ class Engine:
             timeout = timedelta(minutes=settings.parallel.timeout_minutes)
             groups = tensor_parallel.start_groups(self.ranks.tensor_size, timeout)
             tensor_parallel.split_model(self.model, self._trained + self._frozen, self.ranks.tensor_size)
-        self._allocate(config, groups)
+        self._allocate(config, groups, settings.parallel.bucket)
         if groups:
-            tensor_parallel.mark_split(self.model, self._trained)
+            tensor_parallel.mark_split(self._trained_parameters())
         if self.compiled:
             compile_blocks(self.model)
         self.adam = self._make_adam(settings.train)
@@ -99,28 +106,29 @@ class Engine:
         with nullcontext() if self.compiled else compiler_disabled():
             self._engine, *_ = deepspeed.initialize(None, self._trained_module(), self.adam, config=config, mpu=groups)
 
-    def _allocate(self, config: dict[str, Any], groups: Any) -> None:
+    def _allocate(self, config: dict[str, Any], groups: Any, bucket: int) -> None:
         """Gives the parameters memory one layer at a time, so that under ZeRO 3 no rank ever holds the whole model."""
         layers = [module for module in self.model.modules() if isinstance(module, Block | CrossAttentionKV)]
         for layer in [*layers, self.model]:
-            for module in layer.modules():
-                for name, parameter in module.named_parameters(recurse=False):
-                    if parameter.is_meta:
-                        zeros = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self.ranks.device)
-                        setattr(module, name, nn.Parameter(zeros, parameter.requires_grad))
+            self._allocate_module(layer)
             if self.stage == 3:
-                data_group = groups.get_data_parallel_group() if groups else None
-                deepspeed.zero.Init(layer, data_parallel_group=data_group, config_dict_or_path=config, mpu=groups)
+                partition(layer, config, groups)
         if self.stage == 3:
             # A layer's weights are gathered together, outside its compiled graph.
             zero.set_z3_leaf_modules(self.model, [Block, CrossAttentionKV])
 
+    def _allocate_module(self, root: nn.Module) -> None:
+        for module in root.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter.is_meta:
+                    zeros = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self.ranks.device)
+                    setattr(module, name, nn.Parameter(zeros, parameter.requires_grad))
+
     def _make_adam(self, train: TrainSettings) -> torch.optim.AdamW:
         # Experts of one rate share a group, since ZeRO gives each group buffers and kernels of its own.
         by_factor = defaultdict(list)
-        for weight in self._trained:
-            expert = "video" if weight.name.startswith("video.") else "action"
-            by_factor[train.rate_factors[expert]].append(self.model.get_parameter(weight.name))
+        for parameter, weight in self._trained_parameters():
+            by_factor[train.rate_factors[weight.expert]].append(parameter)
         groups = [{"params": parameters, "rate_factor": factor} for factor, parameters in by_factor.items()]
         return torch.optim.AdamW(groups, train.lr, (train.beta1, train.beta2), 1e-8, train.weight_decay, fused=True)
 
@@ -135,7 +143,14 @@ class Engine:
 
     def forward(self, batch: Batch, noise: Noise) -> dict[str, Tensor]:
         """Returns the objective's losses on one micro-batch, by name."""
-        return self.objective(self._engine, batch, noise)
+        if self.stage == 3 and self._updated:
+            # Stage 3 gathers weights on a stream of its own, which does not wait for the update that writes them.
+            self._updated.synchronize()
+            self._updated = None
+        return self._losses(self.objective, batch, noise)
+
+    def _losses(self, objective: LossFunction, batch: Batch, noise: Noise) -> dict[str, Tensor]:
+        return objective(self._engine, batch, noise)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """Accumulates the gradient of a micro-batch's mean `loss`. After a step's `last` one, call `update`."""
@@ -151,6 +166,8 @@ class Engine:
             group["lr"] = lr * group["rate_factor"]
         self._grad_norm = None
         self._engine.step()
+        if self.ranks.device.type == "cuda":
+            self._updated = torch.cuda.current_stream().record_event()
         if self._grad_norm is None or not math.isfinite(self._grad_norm):
             return math.inf
         return self._grad_norm
@@ -191,7 +208,7 @@ class Engine:
 
     def _empty_step_losses(self, batch: Batch, noise: Noise) -> dict[str, Tensor]:
         # The working weights may still be zero, where the run's own objective need not have a finite gradient.
-        return FlowLoss(self.spec.architecture)(self._engine, batch, noise)
+        return self._losses(FlowLoss(self.spec.architecture), batch, noise)
 
     def _next_piece(self, weight: WeightInfo, tensors: Iterator[Tensor]) -> Tensor:
         """Takes the stored parts of `weight` from `tensors`, and returns this tensor-parallel rank's piece of it."""
@@ -199,45 +216,25 @@ class Engine:
         return weight.from_parts(parts, self.ranks.tensor_rank, self.ranks.tensor_size)
 
     def _set_tensors(self, kind: str, tensors: Iterator[Tensor]) -> None:
-        ranks = self.ranks
-        state_key = None if kind == "weights" else kind
-        for weight in self._trained:
-            value = self._next_piece(weight, tensors)
-            parameter = self.model.get_parameter(weight.name)
-            if self.stage == 0:
-                self._unsharded(parameter, state_key).copy_(value)
-            elif self.stage < 3:
-                zero.safe_set_full_optimizer_state(parameter, value, state_key)
-            else:
-                # DeepSpeed's setter for whole tensors fails on a size that the ranks do not divide.
-                padded = F.pad(value.flatten(), (0, -value.numel() % ranks.data_size))
-                own_share = padded.chunk(ranks.data_size)[ranks.data_rank]
-                zero.safe_set_local_optimizer_state(parameter, own_share, state_key)
-            ranks.heartbeat()
+        for parameter, weight in self._trained_parameters():
+            self._state.set(parameter, kind, self._next_piece(weight, tensors))
+            self.ranks.heartbeat()
 
     def gather(self, kind: str) -> Iterator[tuple[str, Tensor]]:
         """Yields the stored name and a whole float32 copy of each tensor of that `kind`. All ranks must call it."""
-        for weight in self._trained:
-            yield from zip(weight.parts, weight.to_parts(self._pieces(weight, kind)), strict=True)
+        for weight, piece in zip(self._trained, self._own_pieces(kind), strict=True):
+            pieces = [piece]
+            if self.ranks.tensor_size > 1 and weight.split_axis is not None:
+                from wamkit.pipeline.training.tensor_parallel import gather_pieces
+
+                pieces = gather_pieces(piece)
+            yield from zip(weight.parts, weight.to_parts(pieces), strict=True)
             self.ranks.heartbeat()
 
-    def _pieces(self, weight: WeightInfo, kind: str) -> list[Tensor]:
-        """Returns each tensor-parallel rank's piece of a tensor, or just one piece if it is not split."""
-        parameter = self.model.get_parameter(weight.name)
-        state_key = None if kind == "weights" else kind
-        if self.stage == 0:
-            piece = self._unsharded(parameter, state_key)
-        else:
-            piece = zero.safe_get_full_optimizer_state(parameter, state_key)
-        if self.ranks.tensor_size == 1 or weight.split_axis is None:
-            return [piece]
-        from wamkit.pipeline.training.tensor_parallel import gather_pieces
-
-        return gather_pieces(piece)
-
-    def _unsharded(self, parameter: nn.Parameter, state_key: str | None) -> Tensor:
-        """Returns one of Adam's moments, or without a key the weight itself. It is for runs without ZeRO."""
-        return self.adam.state[parameter][state_key] if state_key else parameter.data
+    def _own_pieces(self, kind: str) -> Iterator[Tensor]:
+        """Yields this tensor-parallel rank's piece of each trained tensor of that `kind`."""
+        for parameter, _ in self._trained_parameters():
+            yield self._state.get(parameter, kind)
 
     def close(self) -> None:
         """Frees what DeepSpeed holds."""

@@ -52,6 +52,14 @@ def zero_stage(settings: Settings, batching: Batching) -> int:
     return 0 if parallel.zero == 1 and is_alone and not needs_masters else parallel.zero
 
 
+def uses_flat_weights(settings: Settings) -> bool:
+    """Returns whether the run's ZeRO 2 is that of `FlatEngine`, and not DeepSpeed's own stage 2.
+
+    Offloading stage 3 would sum every micro-batch's gradient through the host, and distilling averages whole weights.
+    """
+    return settings.parallel.zero == 2 and not settings.parallel.offload and not settings.distills
+
+
 def count_steps(train: TrainSettings, epoch_size: int) -> int:
     """Returns the run's length in steps, where an epoch has `epoch_size` samples."""
     return train.steps or math.ceil((train.epochs or 0) * epoch_size / train.global_batch)

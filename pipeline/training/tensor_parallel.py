@@ -101,10 +101,9 @@ def split_model(model: nn.Module, table: list[WeightInfo], tensor_size: int) -> 
             module.__class__ = _ColumnParallelLinear if weight.split_axis == 0 else _RowParallelLinear
 
 
-def mark_split(model: nn.Module, table: list[WeightInfo]) -> None:
+def mark_split(parameters: list[tuple[nn.Parameter, WeightInfo]]) -> None:
     """Tells DeepSpeed which weights are split. Its gradient norm counts any other once, as if all peers shared it."""
-    for weight in table:
-        parameter = model.get_parameter(weight.name)
+    for parameter, weight in parameters:
         parameter.tensor_model_parallel = weight.split_axis is not None  # type: ignore[attr-defined]
 
 

@@ -4,6 +4,8 @@ PyTorch's sanitizer keeps the order of streams. Its own check goes by each view'
 so it would miss slices of one buffer, and memory that the allocator hands out again.
 """
 
+import weakref
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -39,6 +41,9 @@ class Races(CUDASanitizerDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
+        if operator is torch.ops.aten.record_stream.default:
+            self._excuse_once_freed(*args)
+            return result
         read = spans((args, kwargs))
         written = spans(result) if operator._schema.is_mutable else spans(result) - read
         if written:  # A view runs no kernel.
@@ -50,9 +55,15 @@ class Races(CUDASanitizerDispatchMode):
                 self._uses[span, now.stream, span in written] = now
         return result
 
+    def _excuse_once_freed(self, tensor, stream):
+        """The allocator hands out such memory again only after that stream has finished with it."""
+        handle = torch.cuda.Stream(stream_id=stream.stream_id, device_index=0, device_type=stream.device_type)
+        for key in product(spans(tensor), [handle.cuda_stream], [False, True]):
+            weakref.finalize(tensor.untyped_storage(), self._uses.pop, key, None)
+
     def _clashes(self, span, is_write, now):
         return any(
             (is_write or was_write) and span[0] <= other[1] and other[0] <= span[1] and not now.follows(then)
-            for (other, stream, was_write), then in self._uses.items()
+            for (other, stream, was_write), then in list(self._uses.items())
             if stream != now.stream
         )

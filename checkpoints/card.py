@@ -128,7 +128,7 @@ def _usage(spec: ModelSpec) -> str:
 
 ```python
 import numpy as np
-from wamkit.pipeline import Policy
+from wamkit import Policy
 
 policy = Policy.from_pretrained("."{robot})  # in this folder
 actions = policy.act(

@@ -121,6 +121,7 @@ class EvalSettings(Frozen):
             raise ValueError(f"--protocol {self.protocol} fixes --seed, --replan and --max-steps; leave them out")
         if self.delay > self.replan:
             raise ValueError(
-                f"a robot waits for one chunk at a time, so --delay {self.delay} needs --replan {self.delay} or more"
+                f"a robot waits for one chunk at a time, so --delay {self.delay} needs --replan {self.delay} or more; "
+                "both count the simulator's steps"
             )
         return self

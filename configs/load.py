@@ -67,7 +67,7 @@ def _merge(layers: list[Layer], chosen_before: Sequence[str] = ()) -> Settings:
         for key, other in _EXCLUSIVE_KEYS.items():
             if layer.values.get(key) is not None:
                 values[other] = None
-        values |= layer.values
+        values |= layer.values | _merged_objective_args(values, layer)
         if layer.is_chosen:
             chosen += layer.values
     sections: dict[str, dict[str, Any]] = {}
@@ -78,6 +78,15 @@ def _merge(layers: list[Layer], chosen_before: Sequence[str] = ()) -> Settings:
     settings = validate(Settings, sections)
     settings._chosen_keys = tuple(dict.fromkeys(chosen))
     return settings
+
+
+def _merged_objective_args(earlier: dict[str, Any], layer: Layer) -> dict[str, Any]:
+    """Keeps an objective's `earlier` arguments beside those in `layer`, since each is a setting of its own."""
+    key = "train.objective_args"
+    old, new = earlier.get(key), layer.values.get(key)
+    objective = earlier.get("train.objective")
+    is_same_objective = layer.values.get("train.objective", objective) == objective
+    return {key: old | new} if is_same_objective and isinstance(old, dict) and isinstance(new, dict) else {}
 
 
 def _refuse_void_settings(settings: Settings, layers: list[Layer]) -> None:

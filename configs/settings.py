@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from wamkit.configs.base import Frozen, Text
 from wamkit.configs.data import DataSettings
 from wamkit.configs.errors import UserError, format_list
-from wamkit.configs.model import ModelSettings
+from wamkit.configs.model import WAN, ModelSettings
 from wamkit.configs.prepare import PrepareSettings
 from wamkit.configs.train import TrainSettings
 
@@ -165,6 +165,11 @@ class Settings(Frozen):
     def distills(self) -> bool:
         """Whether the run distils `model.init` to one action step."""
         return self.train.objective == "distill"
+
+    @property
+    def lacks_teacher(self) -> bool:
+        """Whether these are settings for distilling, which `wam distill` has not given a teacher."""
+        return self.distills and self.model.init == WAN
 
     def __eq__(self, other: object) -> bool:
         # pydantic would also compare `_chosen_keys`, but who chose a value makes no difference to a run.

@@ -97,7 +97,9 @@ class TrainSettings(Frozen):
         "(docs/extending.md). `flow` is flow matching on the video and the actions.",
     )
     objective_args: dict[str, JsonValue] = Field(
-        default={}, description="The keyword arguments of the objective's class, as in `{weight: 0.1}`."
+        default={},
+        description="The keyword arguments of the objective's class, as in `{weight: 0.1}`. Those that a preset gives "
+        "to the same objective stay, unless you name them.",
     )
     callbacks: CommaList[Text] = Field(
         default=(),

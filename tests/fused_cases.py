@@ -43,7 +43,8 @@ def error(architecture, batch, device="cpu", change=lambda model: None, **option
     policy = with_varied_norms(policy_of(spec, device, compile=False, **options))
     noise = 1 + 2 * np.stack([policy.noise(scene.seed)[1] for scene in scenes])
     for scene, start, chunk in zip(scenes, noise, want, strict=True):
-        start[: scene.inference_delay] = chunk[: scene.inference_delay]
+        kept = scene.inference_delay or 0
+        start[:kept] = chunk[:kept]
 
     def distance():
         return float(np.linalg.norm(policy.act_batch(scenes) - want) / np.linalg.norm(want - noise))

@@ -107,6 +107,7 @@ def test_the_result_is_the_moving_average_as_an_ordinary_one_step_model(distill,
     assert str(tmp_path.parent) not in card + (run / "model/config.json").read_text()
     assert wamkit.Policy.from_pretrained(run / "model").act(**observe(new.spec)).shape[0] == 32
     assert "takes one action step already" in distill(model=run / "model", run="again", status=1)
+    assert f"distils {teacher}; give that" in distill(model=shutil.copytree(teacher, tmp_path / "copy"), status=1)
 
 
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
@@ -191,3 +192,14 @@ def test_a_teacher_or_shards_that_cannot_work_are_refused(distill, teacher, smal
     by_hand = {"model.init": teacher, "data.shards": small_shards, "run.dir": tmp_path / "run"}
     with pytest.raises(UserError, match="`wam distill` sets that by itself"):
         wamkit.train(wamkit.load_settings("distill-tiny", by_hand))
+    del by_hand["model.init"]
+    with pytest.raises(UserError, match="needs a teacher"):
+        wamkit.train(wamkit.load_settings("distill-tiny", by_hand))
+
+
+def test_changing_one_argument_of_the_objective_keeps_the_presets_others():
+    def arguments(*words):
+        return wamkit.load_settings("distill-tiny", words).train.objective_args
+
+    assert arguments("train.objective_args={decay: 0.5}") == {"decay": 0.5, "anchor_weight": 10}
+    assert arguments("train.objective=my:Loss", "train.objective_args={weight: 2}") == {"weight": 2}

@@ -53,7 +53,7 @@ def test_a_chunk_begins_with_the_prefix_and_depends_on_no_later_row(policy):
 
 def test_without_a_delay_it_acts_as_the_same_weights_do_without_max_delay(policy):
     plain = policy_of(make_spec(["image", "wrist_image"]))
-    np.testing.assert_allclose(policy.act(**GOOD), plain.act(**GOOD, prev_chunk_left_over=LEFT_OVER), atol=1e-5)
+    np.testing.assert_allclose(policy.act(**GOOD), plain.act(**GOOD), atol=1e-5)
     with pytest.raises(UserError, match="max_delay of 0"):
         plain.act(**GOOD, prev_chunk_left_over=LEFT_OVER, inference_delay=1)
 
@@ -105,7 +105,8 @@ def test_a_robot_cut_from_a_model_of_several_takes_its_own_sizes_and_units(tmp_p
     ("left_over", "delay", "message"),
     [
         (LEFT_OVER, 7, "more than this model's max_delay of 6"),
-        *[(LEFT_OVER, delay, "whole number") for delay in (-1, 2.0, True, "2", None)],
+        *[(LEFT_OVER, delay, "whole number") for delay in (-1, 2.0, True, "2")],
+        (LEFT_OVER, None, "needs inference_delay"),
         (None, 2, "it has 0"),
         (LEFT_OVER[:1], 2, "it has 1"),
         (LEFT_OVER[:, :6], 2, r"\[rows, 7\], not \[10, 6\]"),

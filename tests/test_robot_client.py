@@ -206,6 +206,8 @@ def test_malformed_actions_never_reach_the_robot(actions):
         (METADATA, {"replan": 0}, [0], "replan should be"),
         (METADATA, {"max_pause": 0}, [0], "max_pause should be"),
         (METADATA, {"timeout": -1}, [0], "timeout should be"),
+        (METADATA, {"timeout": None}, [0], "timeout should be"),
+        (METADATA, {"replan": "10"}, [0], "replan should be"),
         (METADATA, {}, {"elbow": 1}, "the state should be an array of numbers"),
     ],
 )
@@ -216,3 +218,12 @@ def test_mistakes_are_named(metadata, options, state, message):
         RobotClient(url, **options) as client,
     ):
         client.start(IMAGES, state, "go")
+
+
+def test_a_dropped_frame_and_a_mistyped_address_are_no_lost_server():
+    with scripted_server(None, METADATA) as url:
+        with ChunkClient(url) as client, pytest.raises(ClientError, match="camera front should be an array"):
+            client.submit({"front": None}, [0], "go")
+        with pytest.raises(ClientError, match="write ws://HOST:PORT") as refusal:
+            RobotClient(url.removeprefix("ws://"))
+    assert not isinstance(refusal.value, ServerLost)

@@ -72,6 +72,8 @@ def _print_plan(plan: dict[str, Any], settings: Settings) -> None:
         length = f"{plan['steps']:,} steps"
     else:
         length = f"{settings.train.epochs:g} epochs (data.shards gives steps)"
+    if settings.lacks_teacher:
+        print("No teacher is named, so this plan is for the model that these settings describe. See --distill MODEL.")
     print(f"{plan['parameters']:,} parameters, of which {plan['trained_parameters']:,} are trained for {length}")
     print(f"Processes: {plan['processes']}, each taking {plan['accumulation']} × {plan['micro_batch']} samples a step")
     for key, title in TITLES.items():
@@ -91,12 +93,15 @@ def _print_plan(plan: dict[str, Any], settings: Settings) -> None:
 
 
 def _print_times(plan: dict[str, Any], hardware: Hardware) -> None:
-    print(f"Estimated time on the {hardware.gpu}, from its data sheet. None of this is measured:")
+    network = f" and {hardware.network_gbit:g} Gbit/s a node" if hardware.network_gbit else ""
+    print(f"Estimated time, from the {hardware.gpu}'s data sheet{network}. None of this is measured:")
     print(f"  {'GPUs':>4}  {'Seconds a step':<16}{'Hours in all':<16}Slowest part")
     for row in plan["estimated_times"]:
-        note = "" if row["fits"] else " (it does not fit)"
+        note = "" if row["fits"] else " (these settings do not fit)"
         print(f"  {row['gpus']:>4}  {_span(row['step_s']):<16}{_span(row['run_hours']):<16}{row['slowest_part']}{note}")
     print("Only numbers of GPUs that can share train.global_batch are listed.")
+    if not plan["steps"]:
+        print("For the hours, give data.shards or train.steps.")
     if not hardware.network_gbit:
         print("For more than one node, give --network-gbit.")
     if changes := plan["changes_for_speed"]:

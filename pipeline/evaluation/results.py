@@ -77,8 +77,9 @@ class EvalFolder:
         if outcome.outcome == "crash":  # Another version of the simulator may be the cure.
             return None
         key = changed[0]
+        hint = " (options such as --action-steps change it)" if key == "model_id" else ""
         raise UserError(
-            f"{self.out} has episodes with {key} {setup.get(key)}, not {self.setup[key]}; "
+            f"{self.out} has episodes with {key} {setup.get(key)}, not {self.setup[key]}{hint}; "
             "restore that, or use a new --out"
         )
 

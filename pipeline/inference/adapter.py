@@ -56,7 +56,7 @@ class ClientAdapter:
             raise UserError("the request has no `prompt`; send one, or start the server with --prompt")
         images = {camera: self._frame(name, sent_images) for camera, name in self.cameras.items()}
         state = request.get("observation/state", request.get("state")) if self.spec.inputs.state_dim else None
-        prefix = (request.get("prev_chunk_left_over"), request.get("inference_delay", 0))
+        prefix = (request.get("prev_chunk_left_over"), request.get("inference_delay"))
         return Observation(images, state, prompt, self._seed(request), *prefix)
 
     def reply(self, actions: np.ndarray) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class Observation(NamedTuple):
     instruction: str
     seed: int | None = None
     prev_chunk_left_over: ArrayLike | None = None
-    inference_delay: int = 0
+    inference_delay: int | None = None
 
 
 class PreparedObservation(NamedTuple):

@@ -144,7 +144,7 @@ class Policy:
         instruction: str,
         seed: int | None = None,
         prev_chunk_left_over: ArrayLike | None = None,
-        inference_delay: int = 0,
+        inference_delay: int | None = None,
     ) -> np.ndarray:
         """Predicts the robot's next actions.
 
@@ -186,7 +186,7 @@ class Policy:
         instruction: str,
         seed: int | None = None,
         prev_chunk_left_over: ArrayLike | None = None,
-        inference_delay: int = 0,
+        inference_delay: int | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Predicts the actions and the video that goes with them. It takes and refuses the same inputs as `act`.
 

@@ -29,7 +29,7 @@ class PrefixNormalizer:
         self._find_outliers = OutlierDetector(scaling.absolute_action)
         self._normalizer = Normalizer(scaling.action, scaling.mode, scaling.as_released)
 
-    def __call__(self, left_over: ArrayLike | None, delay: int, raw_state: Tensor) -> Prefix | None:
+    def __call__(self, left_over: ArrayLike | None, delay: int | None, raw_state: Tensor) -> Prefix | None:
         """Returns the first `delay` rows of `left_over` as a prefix, or None if there is no delay.
 
         Args:
@@ -40,8 +40,12 @@ class PrefixNormalizer:
         Raises:
             UserError: The model cannot bridge `delay`, or the actions are too few, malformed or far from the data.
         """
-        self._check_delay(delay)
         rows = self._as_rows(left_over)
+        if delay is None:
+            if len(rows):
+                raise UserError("prev_chunk_left_over needs inference_delay, the number of its rows to continue from")
+            return None
+        self._check_delay(delay)
         if len(rows) < delay:
             # Repeating the last row would tell the model of moves that the robot does not make.
             raise UserError(
@@ -57,7 +61,7 @@ class PrefixNormalizer:
 
     def _check_delay(self, delay: object) -> None:
         if isinstance(delay, bool) or not isinstance(delay, int | np.integer) or delay < 0:
-            raise UserError(f"inference_delay should be a whole number of actions from 0, not {delay!r:.40}")
+            raise UserError(f"inference_delay should be a whole number of actions from 0, as an int, not {delay!r:.40}")
         if delay > (most := self._spec.architecture.max_delay):
             raise UserError(
                 f"inference_delay={delay} is more than this model's max_delay of {most}; "

@@ -73,7 +73,8 @@ class Durations:
     def step(self, settings: Settings, gpus: int) -> StepTime:
         """Returns the parts of a step on that many `gpus`, or raises a `UserError` if it cannot be estimated."""
         if settings.parallel.offload or settings.train.weights == "fp32":
-            raise UserError("the time cannot be estimated with parallel.offload or in fp32; leave out --gpu")
+            remedy = f"give --gpu-gb {self._gpu.memory_gb} in place of --gpu"
+            raise UserError(f"the time cannot be estimated with parallel.offload or in fp32; {remedy}")
         batching = plan_batches(settings, gpus)
         tensor_size = settings.parallel.tensor
         # Checkpointing repeats the forward pass, which is a third of the work.

@@ -61,6 +61,8 @@ def plan_session(settings: Settings, before: int | None = None) -> Session:
         UserError: The settings cannot work, or they differ from the checkpoint's in a way that redefines the run.
     """
     run_dir = run_dir_of(settings)
+    if settings.lacks_teacher:
+        raise UserError("these settings are for distilling, which needs a teacher; give them to `wam distill MODEL`")
     if settings.train.precision == "fp8":
         require_fp8("train.precision=fp8", None)
     require_attention("train.attention", settings.train.attention)
@@ -129,6 +131,9 @@ def _resumed_session(settings: Settings, run_dir: str, checkpoint: Checkpoint) -
 
 
 def _refuse_redefinition(run: Run, run_dir: str, changes: dict[str, str]) -> None:
+    if run.teacher and "model.init" in changes:
+        teacher = run.settings["model"]["init"]
+        raise UserError(f"{run_dir} distils {teacher}; give that teacher to `wam distill`, or choose another run.dir")
     if refused := [line for key, line in changes.items() if defines_run(key)]:
         keys_to_restore = [key for key in changes if defines_run(key) or key.startswith("train.")]
         remedy = f"Choose another run.dir, or go on as it began by adding: {_as_overrides(run, keys_to_restore)}"

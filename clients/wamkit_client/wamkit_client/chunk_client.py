@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
+from numbers import Real
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
@@ -35,8 +36,7 @@ class ChunkClient:
     """
 
     def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, timeout: float = 30) -> None:
-        if not timeout > 0:
-            raise ClientError(f"timeout should be a positive number of seconds, not {timeout}")
+        require_seconds("timeout", timeout)
         self.url = url
         self.timeout = timeout
         self._connection = Connection(url, api_key, timeout)
@@ -51,6 +51,12 @@ class ChunkClient:
         self._requests: SimpleQueue[tuple[bytes, Future[np.ndarray]] | None] = SimpleQueue()
         # An executor's thread would keep the robot's program from exiting while the server is silent.
         Thread(target=self._work, name="wamkit_client", daemon=True).start()
+
+    def __enter__(self) -> "ChunkClient":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def submit(
         self,
@@ -74,7 +80,7 @@ class ChunkClient:
         self.require_open()
         if not isinstance(images, Mapping):
             raise ClientError(f"images should be a dict with a frame for each of {self.metadata['cameras']}")
-        request: dict[str, Any] = {"images": {camera: np.asarray(frame) for camera, frame in images.items()}}
+        request: dict[str, Any] = {"images": {camera: _as_frame(frame, camera) for camera, frame in images.items()}}
         if state is not None:
             request["state"] = _as_floats(state, "the state")
         if instruction is not None:
@@ -121,6 +127,19 @@ class ChunkClient:
         if actions.shape != shape or not np.isfinite(actions).all():
             raise ClientError(f"{self.url} sent actions that are not {shape[0]} rows of {shape[1]} finite values")
         return actions
+
+
+def require_seconds(name: str, value: object) -> None:
+    """Raises a `ClientError` unless the argument `name` has a `value` above 0."""
+    if not (isinstance(value, Real) and float(value) > 0):
+        raise ClientError(f"{name} should be a positive number of seconds, not {value!r}")
+
+
+def _as_frame(frame: ArrayLike, camera: str) -> np.ndarray:
+    pixels = np.asarray(frame)
+    if pixels.dtype == object:  # OpenCV gives None for a frame that it could not read.
+        raise ClientError(f"the frame of the camera {camera} should be an array, not {frame!r:.80}")
+    return pixels
 
 
 def _as_floats(values: ArrayLike, name: str) -> np.ndarray:

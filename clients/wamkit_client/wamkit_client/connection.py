@@ -5,7 +5,7 @@ import socket
 from contextlib import suppress
 from typing import Any
 
-from websockets import InvalidStatus, WebSocketException
+from websockets import InvalidStatus, InvalidURI, WebSocketException
 from websockets.protocol import State
 from websockets.sync.client import connect
 
@@ -51,6 +51,8 @@ class Connection:
         except InvalidStatus as error:
             hint = f"; set {API_KEY}" if error.response.status_code == 401 else ""
             raise ClientError(f"{url} answers with HTTP {error.response.status_code}{hint}") from None
+        except InvalidURI:
+            raise ClientError(f"{url!r} is not a server's address; write ws://HOST:PORT") from None
         except (OSError, ValueError, WebSocketException) as error:
             raise ServerLost(f"cannot connect to {url} ({error}); is `wam serve` running there, and warm?") from None
 

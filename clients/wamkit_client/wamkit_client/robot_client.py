@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .chunk_client import DEFAULT_URL, ChunkClient
+from .chunk_client import DEFAULT_URL, ChunkClient, require_seconds
 from .errors import ClientError, OutOfActions
 
 log = logging.getLogger(__name__)
@@ -60,10 +60,9 @@ class RobotClient:
         max_pause: float = 0.5,
         timeout: float = 30,
     ) -> None:
-        if not replan >= 1:
-            raise ClientError(f"replan should be at least 1 tick, not {replan}")
-        if not max_pause > 0:
-            raise ClientError(f"max_pause should be a positive number of seconds, not {max_pause}")
+        if not (isinstance(replan, (int, np.integer)) and replan >= 1):
+            raise ClientError(f"replan should be at least 1 tick, as an int, not {replan!r}")
+        require_seconds("max_pause", max_pause)
         self._server = ChunkClient(url, api_key, timeout)
         self._replan = replan
         self._max_pause = max_pause

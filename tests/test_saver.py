@@ -1,7 +1,6 @@
 """The order in which ranks gather a checkpoint and copy it to the host."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 
@@ -17,9 +16,8 @@ def test_every_file_is_copied_once_and_all_ranks_copy_between_the_same_two_gathe
     copied, pauses = {}, set()
     for rank in range(world):
         gathered = []
-        on_gpu = SimpleNamespace(cpu=lambda: pauses.add(len(gathered)))  # noqa: B023
-        tensors = (gathered.append(name) or (name, on_gpu) for name in names)
-        for file, content in copy_own_files(counts, tensors, rank, world):
+        tensors = (gathered.append(name) or (name, None) for name in names)
+        for file, content in copy_own_files(counts, tensors, rank, world, lambda *_: pauses.add(len(gathered))):  # noqa: B023
             assert file not in copied
             copied[file] = list(content)
         assert gathered == names, "a rank that left out a gather would hang the others"

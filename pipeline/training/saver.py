@@ -11,7 +11,7 @@ from torch import Tensor
 
 from wamkit.checkpoints import cleanup, store
 from wamkit.checkpoints.store import CHECKPOINTS, MILESTONES, CheckpointManifest, Progress, Run
-from wamkit.checkpoints.tensors import Shapes, group_names, write_tensors
+from wamkit.checkpoints.tensors import Shapes, group_names, new_tensor, write_tensors
 from wamkit.configs.errors import StoreUnavailable, UserError
 from wamkit.configs.system import storage
 from wamkit.pipeline.training.ranks import Ranks
@@ -43,6 +43,7 @@ class Saver:
         self._tasks: list[Future[None]] = []
         self._uncommitted: dict[str, CheckpointManifest] = {}  # by folder
         self._committed_steps: deque[int] = deque()
+        self._host_copies: dict[tuple[str, str], Tensor] = {}  # by file and name
 
     def begin(
         self,
@@ -72,7 +73,7 @@ class Saver:
         if checkpoint:
             saves[CHECKPOINTS] = files
         tensors = chain.from_iterable(map(gather, kinds))
-        for file, content in copy_own_files(counts, tensors, self._ranks.rank, self._ranks.world):
+        for file, content in copy_own_files(counts, tensors, self._ranks.rank, self._ranks.world, self._to_host):
             for folder, wanted in saves.items():
                 if file in chain.from_iterable(wanted.values()):
                     url = storage.join(store.checkpoint_url(self._run_dir, progress.step, folder), file)
@@ -119,6 +120,13 @@ class Saver:
     def close(self) -> None:
         """Waits for the writes that have begun, and cancels the others."""
         self._pool.shutdown(cancel_futures=True)
+        self._host_copies.clear()
+
+    def _to_host(self, file: str, name: str, tensor: Tensor) -> Tensor:
+        """Copies `tensor` to where the last save had it. Training waits for this, and new pages fill slowly."""
+        if (file, name) not in self._host_copies:
+            self._host_copies[file, name] = new_tensor(tensor.shape, tensor.dtype)
+        return self._host_copies[file, name].copy_(tensor)
 
     def _commit(self, manifests: dict[str, CheckpointManifest]) -> None:
         self._before_commit()
@@ -130,7 +138,11 @@ class Saver:
 
 
 def copy_own_files(
-    counts: dict[str, int], tensors: Iterator[tuple[str, Tensor]], rank: int, world: int
+    counts: dict[str, int],
+    tensors: Iterator[tuple[str, Tensor]],
+    rank: int,
+    world: int,
+    to_host: Callable[[str, str, Tensor], Tensor],
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """Yields the name of each file that this rank writes, with its tensors in host memory.
 
@@ -142,6 +154,7 @@ def copy_own_files(
         tensors: Gathers each tensor when it is asked for it.
         rank: This rank.
         world: The number of ranks.
+        to_host: Returns a copy of a tensor in host memory, given its file, its name and itself.
     """
     files = list(counts)
     for start in range(0, len(files), world):
@@ -154,7 +167,7 @@ def copy_own_files(
             else:
                 deque(gathered, maxlen=0)  # This rank takes part in the gathering, and keeps nothing.
         if own_file:
-            yield own_file, {name: tensor.cpu() for name, tensor in content.items()}
+            yield own_file, {name: to_host(own_file, name, tensor) for name, tensor in content.items()}
             content.clear()  # This frees the GPU's copy before the next file is gathered.
 
 

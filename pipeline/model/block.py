@@ -42,9 +42,17 @@ def recompute[T](function: Callable[..., T], *inputs: Any) -> T:
     return function(*inputs)
 
 
+def add_product(base: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Returns `base + first * second`, from one kernel."""
+    if torch.compiler.is_compiling() and torch.is_grad_enabled():
+        # The gradient of `addcmul` scales each factor by 1, and the compiler would launch a kernel to keep the result.
+        return base + first * second
+    return torch.addcmul(base, first, second)
+
+
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """Returns the adaptive layer norm (adaLN) of `x`: LayerNorm(x) · (1 + scale) + shift."""
-    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=EPS), 1 + scale)
+    return add_product(shift, F.layer_norm(x, x.shape[-1:], eps=EPS), 1 + scale)
 
 
 class QKNorm(nn.Module):
@@ -127,10 +135,14 @@ class Block(nn.Module):
     Its tokens come in G groups, each with one noise level. In the video expert a group is a latent frame: the current
     frame attends only to itself, and the future frames attend to all frames. In the action expert a group is a chunk,
     which attends to the video's keys and values and to itself.
+
+    Attributes:
+        is_attended_to: Whether other passes attend to this block's keys and values. If not, they carry no gradient.
     """
 
     def __init__(self, sizes: BlockSizes) -> None:
         super().__init__()
+        self.is_attended_to = True
         self.attend: AttentionFunction = attend  # `use_attention` may choose another.
         self.modulation = nn.Parameter(torch.empty(1, 6, sizes.width))
         self.self_attn = SelfAttention(sizes)
@@ -182,13 +194,15 @@ class Block(nn.Module):
             attended = self._attend_within_video(q, kv, tokens, with_current=not kv_only_groups)
         else:
             attended = self._attend_to_video(q, kv, video_kv, groups)
-        x = torch.addcmul(x, attn_gate, self.self_attn.o(attended).view_as(x))
+        x = add_product(x, attn_gate, self.self_attn.o(attended).view_as(x))
 
         x = x + self.cross_attn(self.norm3(x), context_kv, self.attend)
 
         up, gelu, down = self.ffn
         hidden = recompute(gelu, up(recompute(modulate, x, ffn_shift, ffn_scale)))
-        return torch.addcmul(x, ffn_gate, down(hidden)), kv
+        x = add_product(x, ffn_gate, down(hidden))
+        # Compiled code would make a gradient of zeros for an output that nothing uses, and read it.
+        return x, kv if self.is_attended_to else KeysValues(kv.keys.detach(), kv.values.detach())
 
     def _attend_within_video(self, q: Tensor, kv: KeysValues, frame_tokens: int, with_current: bool) -> Tensor:
         """Lets the future frames attend to all frames, and the current frame, if it is wanted, to itself."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -86,13 +86,15 @@ class Expert(nn.Module):
         if fused := self.fused_layers.get(len(x)):
             return fused(x, time, context_kv, video_kv, kv_only_groups, is_prefix)
         checkpointing = self.activation_checkpointing and torch.is_grad_enabled()
+        # The layers' gradients of this are then added up in float32 by one kernel, and not rounded after each layer.
+        modulations = time.modulation.expand(len(self.blocks), -1, -1, -1, -1).unbind()
         layer_kvs = []
         for layer, (block, layer_context) in enumerate(zip(self.blocks, context_kv, strict=True)):
             run = partial(checkpoint, block, use_reentrant=False) if checkpointing else block
             layer_video = video_kv[layer] if video_kv else None
             # Before the last layer, every group's output is needed for the next layer's keys and values.
             kv_only = kv_only_groups if layer == len(self.blocks) - 1 else 0
-            x, kv = run(x, time.modulation, time.rope, layer_context, layer_video, kv_only, is_prefix)
+            x, kv = run(x, modulations[layer], time.rope, layer_context, layer_video, kv_only, is_prefix)
             layer_kvs.append(kv)
         return x, layer_kvs
 
@@ -200,6 +202,8 @@ class ActionExpert(Expert):
         self.action_encoder = end_layer(action_dims, widths)
         self.head = end_layer(widths, action_dims)
         self.takes_prefix = architecture.max_delay > 0
+        for block in self.blocks:
+            cast(Block, block).is_attended_to = False
 
     def time_conditioning(self, tau: Tensor, horizon: int) -> TimeConditioning:
         """Returns the conditioning of M chunks of `horizon` actions each, at the noise levels `tau` [B, M]."""

@@ -243,8 +243,7 @@ class Settings(Frozen):
         rank_sizes = [size // self.parallel.tensor for size in split_sizes]
         is_aligned = not any(size % 8 for size in (model.width, model.action_width, *rank_sizes))
         if self.train.compile is None:
-            # Each rank compiles alone, and nothing makes the compiler keep two independent sums in the same order.
-            return device_type == "cuda" and is_aligned and self.parallel.tensor == 1
+            return device_type == "cuda" and is_aligned
         if self.train.compile and device_type == "cuda" and not is_aligned:
             raise UserError("on a GPU, train.compile needs each rank's share of every width to be a multiple of 8")
         return self.train.compile

@@ -84,7 +84,7 @@ class TrainSettings(Frozen):
     compile: bool | None = Field(
         default=None,
         description="Whether the blocks are compiled with `torch.compile`. If it is unset, they are compiled on a "
-        "GPU, unless `parallel.tensor` is above 1 or some width is not a multiple of 8.",
+        "GPU, unless a rank's share of some width is not a multiple of 8.",
     )
     attention: AttentionBackend = Field(
         default="auto",

@@ -158,7 +158,7 @@ def test_a_mistyped_url_is_not_taken_for_a_folder(url):
     ("words", "compiled"),
     [
         ([], True),
-        (["parallel.tensor=2"], False),
+        (["parallel.tensor=2"], True),
         (["model.ffn=42"], False),
         (["model.ffn=8", "parallel.tensor=2"], False),
     ],

@@ -1,6 +1,7 @@
-"""Splits attention heads and feed-forward layers over ranks, with megatron-core's groups and collectives.
+"""Splits attention heads and feed-forward layers over ranks, in megatron-core's process groups.
 
 Megatron's own linear layers are not used, because they return pairs, take only three axes and allocate when built.
+Its sums are not either, because the compiler cannot trace them.
 """
 
 import warnings
@@ -22,17 +23,31 @@ if not find_spec("triton"):  # torch's CUDA builds bring it, and its CPU builds 
 
 with warnings.catch_warnings(action="ignore"):  # It warns of optional CUDA packages that we do not use.
     from megatron.core import parallel_state
-    from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 
 
-@torch.library.custom_op("wamkit::reduce_from", mutates_args=())
 def _all_reduce(x: Tensor) -> Tensor:
-    """Returns the sum of `x` over the peers. Megatron sums in place, so the compiler gets an opaque operator."""
-    return reduce_from_tensor_model_parallel_region(x.detach().clone(memory_format=torch.contiguous_format))
+    """Returns the sum of `x` over the peers.
+
+    Each peer compiles alone, and two sums that one of them swapped would silently add up the wrong tensors. So the
+    compiler must see the collective itself: it keeps those in their order, as it would not an operator of our own.
+    """
+    total = x.clone(memory_format=torch.contiguous_format)  # Compiled code sums in place if nothing else needs `x`.
+    torch.distributed.all_reduce(total, group=parallel_state.get_tensor_model_parallel_group())
+    # When torch 2.11 traces an autograd function that returns a tensor which it has changed in place, that function's
+    # backward pass silently gets zeros. This copy prevents that, and the compiler then drops it.
+    return total.clone() if torch.compiler.is_compiling() else total
 
 
-_all_reduce.register_fake(lambda x: x.new_empty(x.shape))
-_all_reduce.register_autograd(lambda _, gradient: gradient)
+class _SumOverPeers(torch.autograd.Function):
+    """Adds up the peers' shares of a value. Each then has the whole value, and so the whole gradient."""
+
+    @staticmethod
+    def forward(_: Any, x: Tensor) -> Tensor:
+        return _all_reduce(x)
+
+    @staticmethod
+    def backward(_: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
 
 
 class _CopyToPeers(torch.autograd.Function):
@@ -58,7 +73,7 @@ class _RowParallelLinear(nn.Linear):
     """A linear layer of which each rank holds some of the inputs. The bias is whole, so it is added after the sum."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return _all_reduce(F.linear(input, self.weight)) + self.bias
+        return _SumOverPeers.apply(F.linear(input, self.weight)) + self.bias
 
 
 class _ParallelQKNorm(QKNorm):
@@ -67,7 +82,7 @@ class _ParallelQKNorm(QKNorm):
     def mean_square(self, x: Tensor) -> Tensor:
         own_part = super().mean_square(x) * (x.shape[-1] / self.inner_dim)
         # Each rank uses the mean for its own heads, so its gradient must be summed too.
-        return _CopyToPeers.apply(_all_reduce(own_part))
+        return _CopyToPeers.apply(_SumOverPeers.apply(own_part))
 
 
 def start_groups(tensor_size: int, timeout: timedelta) -> SimpleNamespace:

@@ -11,10 +11,10 @@ CASES = {
     "step-thorough": (8, "H100", "libero", "--thorough"),
     "zero-1": (8, "H100", "libero", "parallel.zero=1"),
     "tensor-2": (8, "H100", "libero", "parallel.tensor=2"),
-    "tensor-2-compiled": (8, "H100", "libero", "parallel.tensor=2", "train.compile=true"),
     "fp8": (8, "H100", "libero", "train.precision=fp8"),
     "robotwin": (8, "H100", "robotwin"),
 }
+LIMITS = {"step": {"launches": 5500, "sent_gb": 32}, "tensor-2": {"launches": 11800}}
 IN_CI = ("step", "tensor-2")
 
 
@@ -23,12 +23,24 @@ def test_steps_compile_whole_and_once_and_take_the_planned_memory(name, record_p
     ranks, gpu, *settings = CASES[name]
     figures = figures_of(name, "training.py", ranks, *settings, gpu=gpu)
     record_property(name, figures)
-    assert figures["graphs"] == (0 if name == "tensor-2" else 5)  # Tensor parallelism compiles only if asked to.
+    assert figures["graphs"] == 5
     assert figures["graph_breaks"] == []
     assert figures["compiled_later"] == 0
     assert (figures["fp8_products"] > 0) == (name == "fp8")
     for peak in ("peak_gb", "highest_peak_gb"):
         assert figures[peak] == pytest.approx(figures["planned_gb"], rel=0.1)
+    assert figures["sent_gb"] == pytest.approx(figures["planned_sent_gb"], rel=0.05)
+    for count, limit in LIMITS.get(name, {}).items():
+        assert figures[count] <= limit
+
+
+@pytest.mark.slow
+def test_tensor_parallel_peers_compile_their_sums_in_one_order():
+    first, second = (figures_of(f"ordering-{rank}", "ordering.py", rank) for rank in (0, 1))
+    assert first == second
+    # A sum of gradients that moved into a forward graph would be summing zeros.
+    assert sorted(len(sums) for sums in first["graphs"] if sums) == [1, 1, 2, 2] + [6] * 6
+    assert first["unordered"] == []  # Each sum depends on the one before it, so no schedule could swap them.
 
 
 @pytest.mark.slow

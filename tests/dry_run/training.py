@@ -41,9 +41,9 @@ TIMED_STEPS = 9
 SOME_LENGTHS = (1, 2, 3, 8, 17, 32, 63, 100)
 
 
-def start_engine(settings, spec, world):
+def start_engine(settings, spec, world, rank=0):
     os.environ |= {"DS_ACCELERATOR": "cuda", "LOCAL_RANK": "0"}
-    dist.init_process_group("nccl", world_size=world, rank=0)
+    dist.init_process_group("nccl", world_size=world, rank=rank)
     from wamkit.pipeline.training.distilling_engine import make_engine
 
     ranks = Ranks(GPU, None, settings.parallel.tensor, lambda: None)
@@ -140,7 +140,9 @@ def host_ratio(engine, settings):
 def measure(settings, world, out, thorough):
     spec = ModelSpec.unscaled(settings.model.architecture, assumed_inputs(settings))
     engine = start_engine(settings, spec, world)
-    figures = {"planned_gb": estimate(settings, world)["memory_gb"]["total"], "loading_peak_gb": peak_gb()}
+    plan = estimate(settings, world)
+    figures = {"planned_gb": plan["memory_gb"]["total"], "loading_peak_gb": peak_gb()}
+    figures["planned_sent_gb"] = sum(plan["sent_gb_per_step"].values())
     compiled = compiled_so_far()
     varied = batches_with_growing_prompts(engine, thorough)
     for first in varied:

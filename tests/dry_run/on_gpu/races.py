@@ -5,6 +5,7 @@ so it would miss slices of one buffer, and memory that the allocator hands out a
 """
 
 import weakref
+from collections import defaultdict
 from itertools import product
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ class Races(CUDASanitizerDispatchMode):
     def __init__(self):
         super().__init__()
         self.found, self._count = [], 0
-        self._uses = {}  # the last Moment, by span, stream and whether it was written
+        self._uses = defaultdict(dict)  # for each stream, the last Moment by span and whether it was written
 
     def now(self):
         stream, syncs = torch.cuda.current_stream().cuda_stream, self.event_handler.syncs
@@ -52,18 +53,19 @@ class Races(CUDASanitizerDispatchMode):
             for span in read | written:
                 if self._clashes(span, span in written, now):
                     self.found.append(operator)
-                self._uses[span, now.stream, span in written] = now
+                self._uses[now.stream][span, span in written] = now
         return result
 
     def _excuse_once_freed(self, tensor, stream):
         """The allocator hands out such memory again only after that stream has finished with it."""
         handle = torch.cuda.Stream(stream_id=stream.stream_id, device_index=0, device_type=stream.device_type)
-        for key in product(spans(tensor), [handle.cuda_stream], [False, True]):
-            weakref.finalize(tensor.untyped_storage(), self._uses.pop, key, None)
+        for key in product(spans(tensor), [False, True]):
+            weakref.finalize(tensor.untyped_storage(), self._uses[handle.cuda_stream].pop, key, None)
 
     def _clashes(self, span, is_write, now):
         return any(
             (is_write or was_write) and span[0] <= other[1] and other[0] <= span[1] and not now.follows(then)
-            for (other, stream, was_write), then in list(self._uses.items())
+            for stream, uses in self._uses.items()
             if stream != now.stream
+            for (other, was_write), then in list(uses.items())
         )

@@ -20,6 +20,13 @@ class NullGroup(dist.ProcessGroup):
     def getBackendName(self):
         return BACKEND
 
+    def _set_group_name(self, name):
+        self._name = name  # Compiled code finds a group by this, which PyTorch would keep in a real group's backends.
+
+    @property
+    def group_name(self):
+        return self._name
+
     def _send(self, name, tensors, rings=1):
         # A ring passes on all but one's own part. An all-reduce is a reduce-scatter and then an all-gather.
         sent[name] += rings * (1 - 1 / self.size()) * sum(tensor.nbytes for tensor in tensors)

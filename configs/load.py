@@ -67,9 +67,10 @@ def _merge(layers: list[Layer], chosen_before: Sequence[str] = ()) -> Settings:
         for key, other in _EXCLUSIVE_KEYS.items():
             if layer.values.get(key) is not None:
                 values[other] = None
-        values |= layer.values | _merged_objective_args(values, layer)
+        values |= layer.values
         if layer.is_chosen:
             chosen += layer.values
+    values |= _with_preset_arguments(values, layers)
     sections: dict[str, dict[str, Any]] = {}
     for key, value in values.items():
         require_known_key(key)
@@ -80,13 +81,14 @@ def _merge(layers: list[Layer], chosen_before: Sequence[str] = ()) -> Settings:
     return settings
 
 
-def _merged_objective_args(earlier: dict[str, Any], layer: Layer) -> dict[str, Any]:
-    """Keeps an objective's `earlier` arguments beside those in `layer`, since each is a setting of its own."""
+def _with_preset_arguments(values: dict[str, Any], layers: list[Layer]) -> dict[str, Any]:
+    """Keeps the arguments that a preset gives to the run's objective, beside any that the user gives."""
     key = "train.objective_args"
-    old, new = earlier.get(key), layer.values.get(key)
-    objective = earlier.get("train.objective")
-    is_same_objective = layer.values.get("train.objective", objective) == objective
-    return {key: old | new} if is_same_objective and isinstance(old, dict) and isinstance(new, dict) else {}
+    preset = {name: value for layer in layers if not layer.is_chosen for name, value in layer.values.items()}
+    own = values.get(key)
+    if own and isinstance(own, dict) and preset.get("train.objective") == values.get("train.objective"):
+        return {key: preset.get(key, {}) | own}
+    return {}
 
 
 def _refuse_void_settings(settings: Settings, layers: list[Layer]) -> None:

@@ -99,7 +99,7 @@ class TrainSettings(Frozen):
     objective_args: dict[str, JsonValue] = Field(
         default={},
         description="The keyword arguments of the objective's class, as in `{weight: 0.1}`. Those that a preset gives "
-        "to the same objective stay, unless you name them.",
+        "to the same objective stay, unless you name them or give `{}`.",
     )
     callbacks: CommaList[Text] = Field(
         default=(),

@@ -202,4 +202,5 @@ def test_changing_one_argument_of_the_objective_keeps_the_presets_others():
         return wamkit.load_settings("distill-tiny", words).train.objective_args
 
     assert arguments("train.objective_args={decay: 0.5}") == {"decay": 0.5, "anchor_weight": 10}
+    assert arguments("train.objective_args={}") == {}
     assert arguments("train.objective=my:Loss", "train.objective_args={weight: 2}") == {"weight": 2}

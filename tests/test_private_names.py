@@ -30,6 +30,13 @@ def test_zero_2_looks_for_overflow_in_check_overflow_and_again_in_the_norm():
     assert "self._global_grad_norm =" in step
 
 
+def test_zero_3_takes_overflow_from_an_attribute_that_check_overflow_sets():
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
+
+    assert "\n        self._overflow_check_and_loss_scale_update(update_scale=False)\n" in inspect.getsource(Stage3)
+    assert "self.overflow =" in inspect.getsource(Stage3._check_overflow)
+
+
 def test_zero_links_adams_state_again_once_its_flag_is_cleared():
     from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 

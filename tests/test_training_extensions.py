@@ -26,6 +26,8 @@ from wamkit.pipeline.training.resume import plan_session
 
 SMOOTH = "train.objective=training_extensions:Smooth"
 FAULTY = "train.objective=training_extensions:Faulty"
+LOOKS_FIRST = "train.objective=training_extensions:LooksFirst"
+SPOILS_PEER = "train.objective=training_extensions:SpoilsOnePeer"
 DIARY = "train.callbacks=training_extensions:Diary"
 OBJECTIVES = {
     "smooth": [SMOOTH, "train.objective_args={weight: 0.5}"],
@@ -59,7 +61,12 @@ def runs(tmp_path_factory, common):
     (folder / "from_docs.py").write_text("".join(re.findall(r"```python\n(.*?)```", pages, re.DOTALL)))
     with chdir(folder):
         launch(1, [job(folder / name, *common, *words) for name, words in (OBJECTIVES | FROM_DOCS).items()])
+    # These come first, since ZeRO 3 leaves a replacement for `F.linear` in the process, which has no jvp.
     jobs = [
+        job(folder / mode, *common, LOOKS_FIRST, f"train.objective_args={{mode: {mode}}}", "parallel.zero=2")
+        for mode in ("plain", "inference", "jvp")
+    ]
+    jobs += [
         job(folder / f"{name}-{layout}", *common, *words, *split)
         for name, words in OBJECTIVES.items()
         for layout, split in LAYOUTS.items()
@@ -71,6 +78,7 @@ def runs(tmp_path_factory, common):
         job(folder / "unstarted", *common, "train.callbacks=training_extensions:FailsAtStart"),
         job(folder / "failed", *common, f"{DIARY},training_extensions:FailsInStep1"),
         job(folder / "failed", *common, DIARY),
+        job(folder / "peer", *common, SPOILS_PEER, "parallel.zero=2", "parallel.tensor=2", "train.steps=1"),
     ]
     launch(2, jobs)
     return folder
@@ -227,3 +235,12 @@ def test_one_process_trains_again_after_an_error_and_after_a_finished_job(tmp_pa
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent)
     assert done.stdout.split() == ["failed", "True", "True"], done.stderr
     assert len(read_metrics(str(tmp_path / "run"))) == 4
+
+
+@pytest.mark.parametrize("mode", ["inference", "jvp"])
+def test_weights_that_zero_2_first_gathers_in_another_mode_are_still_trained(runs, mode):
+    assert_agree(runs / mode, runs / "plain")
+
+
+def test_a_gradient_that_is_not_finite_on_one_tensor_parallel_peer_skips_the_step(runs):
+    assert [line["skipped"] for line in read_metrics(str(runs / "peer"))] == [True]

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from wamkit.pipeline.model.experts import VideoHead
 from wamkit.pipeline.model.loss import FlowLoss
 from wamkit.pipeline.model.objective import Objective
 from wamkit.pipeline.training.callback import Callback
@@ -44,6 +46,38 @@ class OneStep(Objective):
         target = noise.action - self.teacher(batch.actions[:, None]) + 0.1 * halfway
         # The gradient of a norm is not finite at zero, which is where the weights are while they are loaded.
         return {"total": (velocity - target).square().mean((1, 2, 3)) + 0.01 * velocity.square().sum((1, 2, 3)).sqrt()}
+
+
+class LooksFirst(FlowLoss):
+    """Runs the model in another mode before the usual pass, as a self-teacher or MeanFlow does."""
+
+    def __init__(self, architecture, mode: str):
+        super().__init__(architecture)
+        self.mode = mode
+
+    def __call__(self, model, batch, noise):
+        def velocity(action_noise):
+            return self.predict(model, batch, noise._replace(action=action_noise)).action_velocity
+
+        if self.mode == "jvp":
+            with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+                torch.func.jvp(velocity, (noise.action,), (noise.action,))
+        elif self.mode == "inference":
+            with torch.inference_mode():
+                velocity(noise.action)
+        return super().__call__(model, batch, noise)
+
+
+class SpoilsOnePeer(FlowLoss):
+    """Makes the gradient of one weight that is not split NaN, on the second rank alone."""
+
+    def __call__(self, model, batch, noise):
+        def spoil(module, _inputs):
+            if isinstance(module, VideoHead) and torch.distributed.get_rank() and torch.is_grad_enabled():
+                module.head.bias.register_hook(lambda gradient: gradient * torch.nan)
+
+        with nn.modules.module.register_module_forward_pre_hook(spoil):
+            return super().__call__(model, batch, noise)
 
 
 class Faulty(FlowLoss):

@@ -15,6 +15,7 @@ from wamkit.pipeline.model.factory import model_to_train
 from wamkit.pipeline.model.synthetic import PROMPT_TOKENS
 from wamkit.pipeline.model.weights import WeightInfo, weight_table
 from wamkit.pipeline.runtime.counts import video_tokens
+from wamkit.pipeline.training.flat_weights import layer_of
 from wamkit.pipeline.training.schedule import Batching, plan_batches, uses_flat_weights, zero_stage
 
 STATE_BYTES = 12  # A trained parameter has a float32 master and Adam's two moments.
@@ -68,12 +69,16 @@ class Footprint:
         weights = held / batching.data_ranks if parallel.zero == 3 else held
         if uses_flat_weights(settings) and batching.data_ranks > 1:
             weights += share  # The whole weights are gathered from these.
+        bucket = parallel.bucket
+        if uses_flat_weights(settings):  # A flat parameter holds at least one layer.
+            layer = [weight for weight in self._trained if weight.expert == "video" and layer_of(weight) == 0]
+            bucket = max(bucket, round(_values_per_peer(layer, parallel.tensor)))
         on_gpu = {
             "weights": itemsize * weights,
             "gradients": 4 * _gradient_values(settings, batching, trained),
             "optimizer": 0 if parallel.offload else optimizer,
             "activations": itemsize * batching.micro_batch * self._activation_values(settings),
-            "buffers": min(parallel.bucket, held) * buffer_bytes,
+            "buffers": min(bucket, held) * buffer_bytes,
         }
         if settings.distills:
             on_gpu["teacher"] = itemsize * trained

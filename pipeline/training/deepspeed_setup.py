@@ -74,6 +74,19 @@ def partition(module: nn.Module, config: dict[str, Any], mpu: Any) -> None:
     deepspeed.zero.Init(module, data_parallel_group=data_group, config_dict_or_path=config, mpu=mpu)
 
 
+def choose_overflow_check(optimizer: Any, stage: int, tensor_size: int) -> None:
+    """Has ZeRO's `optimizer` scan the gradients for values that are not finite only where their norm could miss one.
+
+    That is under tensor parallelism, where the norm reads only one peer's copy of the weights that are not split.
+    """
+    if stage == 2 and tensor_size == 1:
+        # `check_grad_overflow: false` would also turn off the test of the norm.
+        optimizer.check_overflow = lambda **_: None
+    elif stage == 3 and tensor_size > 1:
+        # By itself, this stage scans only in float16.
+        optimizer._overflow_check_and_loss_scale_update = lambda update_scale: optimizer.check_overflow()
+
+
 def start_deepspeed() -> None:
     """Attaches DeepSpeed to the process group that `join_ranks` has made, and quietens it."""
     deepspeed.logger.setLevel(logging.ERROR)

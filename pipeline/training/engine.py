@@ -25,7 +25,13 @@ from wamkit.pipeline.model.network import WorldActionModel
 from wamkit.pipeline.model.synthetic import synthetic_batch
 from wamkit.pipeline.model.weights import WeightInfo, stored_shapes, weight_table
 from wamkit.pipeline.training.checked_objective import LossFunction, set_up_objective
-from wamkit.pipeline.training.deepspeed_setup import compiler_disabled, deepspeed_config, partition, start_deepspeed
+from wamkit.pipeline.training.deepspeed_setup import (
+    choose_overflow_check,
+    compiler_disabled,
+    deepspeed_config,
+    partition,
+    start_deepspeed,
+)
 from wamkit.pipeline.training.ranks import Ranks
 from wamkit.pipeline.training.schedule import Batching
 from wamkit.pipeline.training.sharded_state import ShardedState
@@ -65,11 +71,8 @@ class Engine:
         self.shapes = stored_shapes(self._trained)
         self.frozen_shapes = stored_shapes(self._frozen)
         self._state = ShardedState(self.adam, self.stage, ranks)
-        if self.stage == 2 and ranks.tensor_size == 1 and not settings.parallel.offload:
-            # This check launches several kernels for each gradient while the GPU waits, only to learn what the norm
-            # then shows. `check_grad_overflow: false` would also turn off that test of the norm. The check stays under
-            # tensor parallelism, where the norm reads only one rank's copy of the weights that are not split.
-            self._engine.optimizer.check_overflow = lambda **_: None
+        if not settings.parallel.offload:
+            choose_overflow_check(self._engine.optimizer, self.stage, ranks.tensor_size)
         self._grad_norm: float | None = None
         self._updated: torch.cuda.Event | None = None
         self.adam.register_step_pre_hook(self._before_update)

@@ -8,10 +8,11 @@ the backward pass. That takes the memory of stage 2.
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from wamkit.pipeline.model.batch import Batch, Noise
 from wamkit.pipeline.model.weights import WeightInfo
@@ -55,14 +56,18 @@ class FlatModel(nn.Module):
 
     def unbind(self) -> None:
         """Takes all trained weights out of the model."""
-        for flat in self.flats:
+        for flat in cast(list[FlatWeights], self.flats):
             if flat.is_bound:
                 flat.unbind()
 
     def _bind(self, flat: FlatWeights, *_: Any) -> None:
         if not flat.is_bound:
-            # An objective may run the model without gradients first, and with them afterwards.
-            with torch.set_grad_enabled(self._with_gradients):
+            # An objective may first run the model without gradients or under `torch.func`, and then as usual.
+            with (
+                temporarily_clear_interpreter_stack(),
+                torch.inference_mode(False),
+                torch.set_grad_enabled(self._with_gradients),
+            ):
                 flat.bind()
 
 

@@ -69,7 +69,7 @@ test: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev $(LEROBOT)/.installed $(DRY)/stand-in/libcuda.so.1
 	$(BIN)/pytest -m slow -s $(ARGS)
 	$(DRY_PYTEST) -n 2 -m slow tests/dry_run
-	$(DRY_PYTEST) tests/test_layouts.py
+	$(DRY_PYTEST) -m "slow or not slow" tests/test_layouts.py
 	$(BIN)/python scripts/soak.py
 	$(BIN)/python scripts/check_full_size.py
 

@@ -124,6 +124,7 @@ def test_a_case_is_not_charged_the_memory_of_an_earlier_one():
     assert small["peak_memory_gb"] < large["peak_memory_gb"] - 0.2
 
 
+@pytest.mark.slow
 def test_chunks_by_stage(bench, narrow_vae):
     words = [*TINY, "prepare.encoders=Wan-AI/any", "--batch=2", "--repeats=1"]
     cases = bench("chunk", *words, "--each", "model.paradigm=latent,simple,explicit")["cases"]
@@ -163,6 +164,7 @@ def test_the_floor_is_the_fastest_plain_way_and_reads_a_cold_disk(tmp_path):
     assert from_disk == 0 or from_disk >= len(figures["read_ms"]) << 20
 
 
+@pytest.mark.slow
 def test_prepare(bench):
     figures = bench("prepare", "--episodes=1", "--frames=3", "--tile=32", "--repeats=1", "launch.device=cpu")
     assert figures["windows_per_second"] == pytest.approx(3000 / figures["ms"]["median"], rel=2e-3)
@@ -184,6 +186,7 @@ def test_prepare_with_wans_vae(bench, narrow_vae, tmp_path):
     assert "aten::conv" in (tmp_path / "trace.json").read_text()
 
 
+@pytest.mark.slow
 def test_the_server_and_the_loader_at_robotwins_shape(bench):
     served = bench("server", "--config=robotwin", "--requests=2", "model.action_steps=1", "launch.device=cpu")
     assert 0 < served["added_ms"]["median"] < served["round_trip_ms"]["median"]

@@ -26,6 +26,7 @@ def test_every_example_has_a_test_here():
     assert names == {"README.md", "own_loop.py", "quickstart.py", "reach", "skill_from_video"}
 
 
+@pytest.mark.slow
 def test_the_quickstart_runs_from_an_installed_wheel(tmp_path):
     # A copy is built, since a build leaves files beside its sources.
     for name in ("checkpoints", "clients", "configs", "data_prep", "launchers", "pipeline"):

@@ -46,16 +46,27 @@ SUMMED = {
 }
 SENT_AS = {"fp32": [], "bf16": ["parallel.communication=bf16"]}
 CLIP = 0.25
+# CI has time for each stage, tensor parallelism and offload once, and for all that the default ZeRO 2 does.
+IN_CI = {"one", "zero-0", "zero-1", "zero-2", "zero-2-recompute", "zero-3", "zero-2-offload-recompute", "tensor-2"}
+IN_CI |= {"tensor-2-data-2-zero-2", "2-1-4", "zero-3-tensor-2-to-one", "zero-2-resumed"}
+IN_CI |= {"spoiled-zero-1", "spoiled-bf16-zero-2", "sum-fp32", "sum-bf16", "sum-zero-2"}
+
+
+def cases(names, run="{}"):
+    """Marks each name as slow unless its `run` is in CI."""
+    return [name if run.format(name) in IN_CI else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, small_run):
+def runs(request, tmp_path_factory, small_run):
+    is_thorough = any(item.get_closest_marker("slow") for item in request.session.items if item.path == request.path)
     folder = tmp_path_factory.mktemp("layouts")
     jobs = {2: [], 1: [], 4: []}
 
     def add(processes, name, *words, **script):
         common = [*small_run, "train.steps=10", "train.micro_batch=2", f"train.clip={CLIP}"]
-        jobs[processes].append(job(folder / name, *common, *words, **script))
+        if is_thorough or name in IN_CI:
+            jobs[processes].append(job(folder / name, *common, *words, **script))
 
     add(1, "one", "train.micro_batch=8", "validation.every=0")
     for name, (processes, words) in LAYOUTS.items():
@@ -89,23 +100,23 @@ def test_the_reference_run_clips_at_every_step(runs):
     assert min(line["grad_norm"] for line in read_metrics(str(runs / "one"))) > CLIP
 
 
-@pytest.mark.parametrize("name", [*LAYOUTS, *RESUMES])
+@pytest.mark.parametrize("name", cases([*LAYOUTS, *RESUMES]))
 def test_it_agrees_with_one_process(runs, name):
     assert_agree(runs / name, runs / "one")
 
 
-@pytest.mark.parametrize("name", RESUMES)
+@pytest.mark.parametrize("name", cases(RESUMES))
 def test_a_stop_on_one_rank_saves_that_step(runs, name):
     assert store.committed_steps(str(runs / name)) == [stop or 10 for _, _, stop in RESUMES[name]]
 
 
-@pytest.mark.parametrize("name", REPEATS)
+@pytest.mark.parametrize("name", cases(REPEATS, "{}-resumed"))
 def test_a_resume_in_the_same_layout_gives_the_same_bits(runs, name):
     assert store.committed_steps(str(runs / f"{name}-resumed"))[0] == 2
     assert_same_bits(runs / f"{name}-resumed", runs / name)
 
 
-@pytest.mark.parametrize("name", SPOILED)
+@pytest.mark.parametrize("name", cases(SPOILED, "spoiled-{}"))
 def test_a_huge_gradient_is_clipped(runs, name):
     run = runs / f"spoiled-{name}"
     assert read_metrics(str(run))[0]["grad_norm"] > 1000
@@ -114,7 +125,7 @@ def test_a_huge_gradient_is_clipped(runs, name):
     assert float(moment) == pytest.approx(0.1 * CLIP, rel=1e-3)
 
 
-@pytest.mark.parametrize("name", SPOILED)
+@pytest.mark.parametrize("name", cases(SPOILED, "spoiled-{}"))
 def test_steps_that_are_not_finite_change_nothing_and_three_stop_the_run(runs, name):
     run = runs / f"spoiled-{name}"
     lines = read_metrics(str(run))
@@ -128,13 +139,14 @@ def test_steps_that_are_not_finite_change_nothing_and_three_stop_the_run(runs, n
     assert store.latest_checkpoint(str(run)).manifest.progress.updates == 2
 
 
-@pytest.mark.parametrize("name", SUMMED)
+@pytest.mark.parametrize("name", cases(SUMMED, "sum-{}"))
 def test_bf16_gradients_lose_little_over_64_micro_batches(runs, name):
     exact, whole, summed = (tensors_of(runs / f"sum-{run}", "exp_avg") for run in ("fp32", "bf16", name))
     print(f"from float32: {distance(whole, exact):.2e} in one batch, {distance(summed, exact):.2e} in 64")
     assert 0 < distance(summed, exact) <= 2 * distance(whole, exact)
 
 
+@pytest.mark.slow
 def test_gradients_sent_in_bf16_gain_less_error_than_they_have_already(runs):
     exact, plain, rounded = (
         tensors_of(runs / f"sum-{run}", "exp_avg") for run in ("fp32", "sent-as-fp32", "sent-as-bf16")

@@ -201,6 +201,7 @@ def test_workers_outlast_stop_signals_but_not_the_trainer(url, ending):
     wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, 30)
 
 
+@pytest.mark.slow
 def test_the_benchmark_reads_through_a_slow_s3_and_tidies_up(s3, capsys):
     options = ["--at", s3, "--latency-ms", "50", "--concurrency", "2", "--batch", "2", "--seconds", "0.5"]
     assert main(["bench", "loader", *options, "--windows", "1000000", "--instructions", "50000", "--robots", "3"]) == 0

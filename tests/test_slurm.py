@@ -160,6 +160,7 @@ def test_a_cancelled_job_stays_cancelled_and_a_second_one_is_refused(tmp_path, s
     assert field(job, "Restarts") == "0"
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_on_another_node_is_not_requeued(tmp_path, settings):
     job, log = queue("train", cluster_file(tmp_path), *settings, f"run.dir={tmp_path}/r", "train.steps=99999")["train"]
     wait_for(lambda: read_metrics(f"{tmp_path}/r"), 300, log)

@@ -199,6 +199,7 @@ def test_a_stop_between_two_commands_is_in_good_order(tmp_path, monkeypatch, cap
     assert "The same command goes on" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_study_is_stopped_goes_on_and_refuses_to_mix_unlike_runs(tmp_path, osmesa, capsys):
     ablations = {"columns": "clean", "video_steps": [1, 2], "future": "queries"}
     study, out = small_study(tmp_path, paradigms=["explicit", "simple"], ablations=ablations), tmp_path / "out"
@@ -254,6 +255,7 @@ def test_a_study_is_stopped_goes_on_and_refuses_to_mix_unlike_runs(tmp_path, osm
     assert [file.stat().st_mtime_ns for file in kept] == list(kept.values()) != []
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_does_not_hold_up_the_others(tmp_path, small_shards):
     splits = {"wild": {"train.lr": 1e30, "train.steps": 9}, "full": None}
     study = small_study(tmp_path, splits=splits, columns={"clean": dict.fromkeys(splits)})

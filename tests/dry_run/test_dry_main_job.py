@@ -28,7 +28,7 @@ def test_wam_run_takes_real_demos_to_a_policy_that_replays_its_graph(scratch, re
     write_encoders(scratch / "encoders")
     words = ["--config=simple-wam", f"prepare.encoders={scratch / 'encoders'}", "model.init=null", "model.layers=2"]
     words += ["launch.device=cuda", f"train.steps={STEPS}", "train.global_batch=16", f"run.dir={scratch / 'run'}"]
-    on_stand_in("wam-run", "-m", "wamkit.launchers", "run", source, small, *words)
+    on_stand_in("wam-run", HERE / "command.py", "run", source, small, *words)
     lines = read_metrics(str(scratch / "run"))
     assert [(line["step"], line["skipped"]) for line in lines] == [(step + 1, False) for step in range(STEPS)]
     assert any(key.endswith("action_mse/small") for key in lines[-1]), "the run ends with a validation"

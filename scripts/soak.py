@@ -29,15 +29,13 @@ def kill_once(command: list[str], run: Path, generator: random.Random, during_sa
     def wait(condition):
         while not condition():
             assert process.poll() is None, "the run ended before it was killed"
-            time.sleep(0.001)
+            time.sleep(0.002)
 
-    def changed():
-        return (run / "metrics.jsonl").stat().st_mtime_ns if (run / "metrics.jsonl").exists() else 0
-
-    before = changed()
+    before = store.committed_steps(str(run))
     if during_save or generator.random() < 0.8:
-        wait(lambda: changed() != before)
-        time.sleep(generator.uniform(0, 0.6))
+        # On a slow machine a kill soon after the first step would come before any commit, and nothing would resume.
+        wait(lambda: store.committed_steps(str(run))[-1:] != before[-1:])
+        time.sleep(generator.uniform(0, 0.3))
         if during_save:
             wait(lambda: uncommitted(run))
             time.sleep(generator.uniform(0, 0.02))

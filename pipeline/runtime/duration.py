@@ -112,7 +112,7 @@ class Durations:
         return min(link, 1e9 * hardware.network_gbit / 8 / min(rings, hardware.gpus_per_node))
 
     def _fits(self, settings: Settings, gpus: int) -> bool:
-        return sum(self._footprint.on(gpus).memory(settings)[0].values()) <= self._usable_bytes
+        return self._footprint.on(gpus).fits(settings, self._usable_bytes)
 
     def _row(self, settings: Settings, gpus: int, steps: int | None) -> dict[str, Any]:
         time = self.step(settings, gpus)

@@ -120,7 +120,7 @@ class Footprint:
 
         The list is empty if `settings` fit as they are.
         """
-        if self._fits(settings, gpu_bytes):
+        if self.fits(settings, gpu_bytes):
             return []
         for choice in product(*MEMORY_OPTIONS.values()):
             values = settings.model_dump()
@@ -130,11 +130,12 @@ class Footprint:
                     values[section][name] = value
                     overrides.append(f"{section}.{name}={json.dumps(value)}")
             with suppress(UserError):  # This layout cannot work.
-                if self._fits(validate(Settings, values), gpu_bytes):
+                if self.fits(validate(Settings, values), gpu_bytes):
                     return overrides
         return None
 
-    def _fits(self, settings: Settings, gpu_bytes: float) -> bool:
+    def fits(self, settings: Settings, gpu_bytes: float) -> bool:
+        """Returns whether a run with those `settings` takes at most `gpu_bytes` on each GPU."""
         on_gpu, _ = self.memory(settings)
         return sum(on_gpu.values()) <= gpu_bytes
 
